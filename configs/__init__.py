@@ -1,0 +1,1 @@
+"""Ready experiments in YAML, and the demo's data."""

@@ -1,0 +1,22 @@
+from parsp_mm import Example, Metric, Prediction, register_metric
+
+
+@register_metric("accuracy")
+class Accuracy(Metric):
+    """The greedy answer equals the true one, after stripping and lower-casing."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        return 100.0 * (prediction.text.strip().lower() == example.answer.strip().lower())
+
+
+@register_metric("nll")
+class AnswerLoss(Metric):
+    """The loss per token of the answer and its end token. It shows damage where accuracy is at chance anyway."""
+
+    is_loss = True
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        return prediction.loss
+
+    def weight(self, example: Example, prediction: Prediction) -> float:
+        return prediction.targets

@@ -1,0 +1,165 @@
+"""A user's own rows, from a file or a hub data set: a prompt, an answer, and optionally choices or media."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from parsp_mm import Example, ParspError, Source, register_format
+from parsp_mm.errors import require, unknown
+
+from .records import Record, csv_records, hub_records, json_records, parquet_records
+
+Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
+
+READERS: dict[str, Reader] = {
+    "jsonl": json_records,
+    "ndjson": json_records,
+    "json": json_records,
+    "csv": csv_records,
+    "tsv": csv_records,
+    "txt": csv_records,
+    "parquet": parquet_records,
+}
+# A field's own name, then the names that stand for it when that is absent.
+NAMES = {
+    "prompt": ("prompt", "question", "input", "text", "sentence"),
+    "answer": ("answer", "label", "output", "target", "completion", "response"),
+    "instruction": ("instruction",),
+    "choices": ("choices",),
+    "image": ("image",),
+    "audio": ("audio",),
+    "messages": ("messages",),
+}
+
+
+@register_format("auto")
+def read_own_rows(source: Source) -> list[Example]:
+    """By the file's ending, or from the hub."""
+    if source.dataset:
+        _check(source, options=["subset"])
+        return _examples(hub_records(source.dataset, source.options.get("subset"), source.location), source, Path())
+    path = Path(source.location)
+    ending = path.suffix.lower().lstrip(".")
+    require(
+        ending in READERS or not path.is_file(),
+        f"{path}: cannot tell the format from the ending. Save it as JSONL, JSON, CSV or Parquet, or set `format`.",
+    )
+    return _read_file(READERS.get(ending, json_records), source)
+
+
+def _read_file(reader: Reader, source: Source) -> list[Example]:
+    _check(source, options=[])
+    path = Path(source.location)
+    records = reader(path, lambda names: _is_complete(_candidates(names, source.columns)))
+    return _examples(records, source, path.resolve().parent)
+
+
+for _name in ("jsonl", "json", "csv", "parquet"):
+    register_format(_name)(partial(_read_file, READERS[_name]))
+
+
+def _check(source: Source, options: list[str]) -> None:
+    for name in source.columns:
+        require(name in NAMES, f"{source.location}: columns: {unknown('field', name, NAMES)}")
+    for name in source.options:
+        require(name in options, f"{source.location}: {unknown('option', name, options)}")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().lower()
+
+
+def _candidates(names: Iterable[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each field, the columns that could hold it."""
+    names = list(names)
+    claimed = {_plain(column) for column in columns.values()}
+    found = {}
+    for field, (own, *others) in NAMES.items():
+        free = names if field in columns else [name for name in names if _plain(name) not in claimed]
+        exact = [name for name in free if _plain(name) == _plain(columns.get(field, own))]
+        found[field] = exact if exact or field in columns else [name for name in free if _plain(name) in others]
+    return found
+
+
+def _is_complete(found: Mapping[str, list[str]]) -> bool:
+    has_input = any(found[field] for field in ("prompt", "instruction", "image", "audio"))
+    return bool(found["messages"] or (has_input and found["answer"]))
+
+
+def _examples(records: list[Record], source: Source, folder: Path) -> list[Example]:
+    examples, known = [], {}
+    for where, row in records:
+        require(isinstance(row, dict), f"{where}: expected named columns such as `prompt` and `answer`")
+        if (names := tuple(row)) not in known:
+            known[names] = _match_columns(where, names, source.columns)
+        examples.append(_example(where, {field: row[name] for field, name in known[names].items()}, folder))
+    return examples
+
+
+def _match_columns(where: str, names: tuple[str, ...], columns: Mapping[str, str]) -> dict[str, str]:
+    found = _candidates(names, columns)
+    listed = ", ".join(repr(name[:40]) for name in names)
+    for field, column in columns.items():
+        require(bool(found[field]), f"{where}: no column '{column}' (found {listed})")
+    for field, candidates in found.items():
+        require(len(candidates) < 2, f"{where}: {' and '.join(candidates)} could each be the {field}; set `columns`")
+    missing = "answer" if found["prompt"] else "prompt"
+    require(
+        _is_complete(found),
+        f"{where}: no column '{missing}' (found {listed}). Name yours with `columns`, or a native layout with `format`.",
+    )
+    return {field: candidates[0] for field, candidates in found.items() if candidates}
+
+
+def _example(where: str, row: dict[str, Any], folder: Path) -> Example:
+    if row.get("messages") and not row.get("answer"):
+        row |= _from_messages(where, row["messages"])
+    prompt, answer, instruction = (_text(where, name, row.get(name)) for name in ("prompt", "answer", "instruction"))
+    image, audio = (_media(where, name, row.get(name), folder) for name in ("image", "audio"))
+    if not (prompt or image or audio):
+        prompt, instruction = instruction, ""
+    choices = _choices(where, row.get("choices"))
+    return Example(prompt, answer, instruction=instruction, choices=choices, image=image, audio=audio, origin=where)
+
+
+def _text(where: str, field: str, value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise ParspError(f"{where}: the {field} must be text, not a {type(value).__name__}")
+    if value is None or value != value:
+        return ""
+    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    require(not re.search(r"[\ud800-\udfff]", text), f"{where}: the {field} holds half of a Unicode character")
+    return text
+
+
+def _choices(where: str, value: Any) -> list[str]:
+    """A list; in a table's cell, a JSON list or texts separated by `|`."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value, parse_int=str, parse_float=str) if value.startswith("[") else value.split("|")
+        except json.JSONDecodeError:
+            raise ParspError(f'{where}: write the choices as a|b or as ["a", "b"], not {value}') from None
+    require(value is None or isinstance(value, list), f"{where}: the choices must be a list")
+    return [text for choice in value or [] if (text := _text(where, "choice", choice))]
+
+
+def _media(where: str, field: str, value: Any, folder: Path) -> Path | None:
+    if not (name := _text(where, field, value)):
+        return None
+    path = folder / name.replace("\\", "/")
+    require(path.is_file(), f"{where}: the {field} {path} does not exist")
+    return path
+
+
+def _from_messages(where: str, messages: Any) -> dict[str, Any]:
+    is_chat = isinstance(messages, list) and all(isinstance(message, dict) for message in messages)
+    roles = [message.get("role") for message in messages] if is_chat else []
+    require(
+        roles in (["user", "assistant"], ["system", "user", "assistant"]),
+        f"{where}: messages must be one user turn and one assistant turn, after an optional system turn",
+    )
+    fields = ("instruction", "prompt", "answer")[-len(roles) :]
+    return {field: message.get("content") for field, message in zip(fields, messages, strict=True)}

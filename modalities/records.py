@@ -1,0 +1,144 @@
+"""Files in, records out: named values with the place they came from. Values stay the text that was typed."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bs4 import UnicodeDammit
+
+from parsp_mm.errors import ParspError, first_line, require
+
+Record = tuple[str, Any]
+"""Where it is from, and its content."""
+
+DELIMITERS = ",;\t|"
+ROWS_ABOVE_HEADER = 20
+LONGEST_CELL = 2**30
+
+
+def read_bytes(path: Path) -> bytes:
+    require(path.exists(), f"{path}: no such file")
+    require(not path.is_dir(), f"{path} is a folder; name a file in it, or give its layout as `format`")
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ParspError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    text = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    require("\0" not in text, f"{path}: not a text file; save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def json_values(path: Path) -> Iterator[Record]:
+    """Every top-level value, so JSON and JSON Lines are the same thing."""
+    text = read_text(path)
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+    start = re.compile(r"[^\s\ufeff]")
+    position, line, counted = 0, 1, 0
+    while found := start.search(text, position):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, position = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise ParspError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        except RecursionError:
+            raise ParspError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        yield f"{path}, line {line}", value
+
+
+def json_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Record]:
+    values = list(json_values(path))
+    if len(values) != 1:
+        return values
+    rows = values[0][1]
+    if isinstance(rows, dict) and not is_header(list(rows)):
+        # Rows wrapped in an object, as in {"data": [...]}.
+        lists = [inner for inner in rows.values() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
+        rows = lists[0] if len(lists) == 1 else rows
+    if not isinstance(rows, list):
+        return values
+    return [(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1)]
+
+
+def csv_rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """The rows that are not blank."""
+    csv.field_size_limit(LONGEST_CELL)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield f"{path}, line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ParspError(f"{path}, line {line}: a quotation mark is not closed where it should be ({error})") from None
+
+
+def csv_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Record]:
+    """The header is the first row that names the columns needed, which also settles the delimiter."""
+    lines = read_text(path).split("\n")
+    candidates = [
+        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for number, line in enumerate(lines[:ROWS_ABOVE_HEADER])
+        for delimiter in DELIMITERS
+        if line.strip()
+    ]
+    if not candidates:
+        return []
+    widest = max(candidates[: len(DELIMITERS)], key=lambda candidate: len(candidate[2]))
+    number, delimiter, header = next((found for found in candidates if is_header(found[2])), widest)
+    if not is_header(header):
+        # For the caller to say which column is missing.
+        return [(f"{path}, line {number + 1}", dict.fromkeys(header))]
+    names = [name for name in header if name.strip()]
+    require(len(set(names)) == len(names), f"{path}, line {number + 1}: two columns have the same name")
+    records: list[Record] = []
+    for where, cells in csv_rows(path, "\n" * (number + 1) + "\n".join(lines[number + 1 :]), delimiter):
+        require(
+            not any(cell.strip() for cell in cells[len(header) :]),
+            f"{where}: {len(cells)} cells under {len(header)} columns; quote any cell that contains {delimiter!r}",
+        )
+        if cells != header:
+            records.append((where, dict(zip(header, cells + [""] * len(header), strict=False))))
+    return records
+
+
+def parquet_records(path: Path, _: Callable[[list[str]], bool]) -> list[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.read_table(pyarrow.BufferReader(read_bytes(path)))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ParspError(f"{path}: not a readable Parquet file: {first_line(error)}") from error
+    if b"huggingface" in (table.schema.metadata or {}):
+        import datasets
+
+        return dataset_records(datasets.Dataset(table), str(path))
+    return [(f"{path}, row {number}", row) for number, row in enumerate(table.to_pylist(), start=1)]
+
+
+def hub_records(name: str, subset: str | None, split: str) -> list[Record]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:  # The library raises a dozen unrelated kinds.
+        raise ParspError(f"cannot load split '{split}' of data set '{name}': {first_line(error)}") from error
+    return dataset_records(dataset, f"{name}, {split}")
+
+
+def dataset_records(dataset: Any, where: str) -> list[Record]:
+    """Class labels come as their names, and an unlabelled row's as None."""
+    labels = {column: feature.names for column, feature in dataset.features.items() if hasattr(feature, "int2str")}
+    records = []
+    for number, row in enumerate(dataset.with_format("arrow")[:].to_pylist(), start=1):
+        named = {column: dict(enumerate(names)).get(row[column]) for column, names in labels.items()}
+        records.append((f"{where}, row {number}", row | named))
+    return records

@@ -1,0 +1,76 @@
+"""Text benchmarks in their native layouts."""
+
+from pathlib import Path
+from typing import Any
+
+from parsp_mm import Example, ParspError, Source, register_format
+from parsp_mm.errors import require, unknown
+
+from .own_rows import read_own_rows
+from .records import csv_rows, json_values, read_text
+
+LETTERS = ("A", "B", "C", "D")
+
+
+@register_format("cl-benchmark")
+def read_cl_benchmark(source: Source) -> list[Example]:
+    """`<category>/<task>/<split>.json`, with the labels beside it and the category's instruction above it."""
+    path = Path(source.location)
+    columns = {"prompt": "sentence", "answer": "label"}
+    rows = read_own_rows(Source(location=source.location, columns=columns, options=source.options))
+    labels = _json_value(path.with_name("labels.json"))
+    require(isinstance(labels, list), f"{path.with_name('labels.json')}: expected a list of labels")
+    labels = [str(label).strip() for label in labels]
+    for row in rows:
+        require(row.answer in labels, f"{row.origin}: the label '{row.answer}' is not in labels.json")
+    instruction = _cl_instruction(path.resolve().parent.parent)
+    # A category without an instruction has its question and options in every row.
+    choices = labels if instruction else ()
+    return [
+        Example(row.prompt, row.answer, instruction=instruction, choices=choices, origin=row.origin) for row in rows
+    ]
+
+
+def _cl_instruction(category: Path) -> str:
+    name = "instruction_config.json"
+    places = [category.parent / name, category.parent.parent / "configs" / name]
+    path = next((place for place in places if place.is_file()), None)
+    if path is None:
+        raise ParspError(f"the benchmark's instructions are missing: expected {places[0]} or {places[1]}")
+    try:
+        entries = _json_value(path).get(category.name)
+        return str(entries[0]["instruction"]).strip() if entries else ""
+    except (AttributeError, KeyError, TypeError):
+        raise ParspError(f"{path}: expected a list of instructions for each category") from None
+
+
+def _json_value(path: Path) -> Any:
+    return next((value for _, value in json_values(path)), None)
+
+
+@register_format("mmlu")
+def read_mmlu(source: Source) -> list[Example]:
+    """One `<subject>_<split>.csv`, or a split's folder of them; the option `subjects` picks some."""
+    for name in source.options:
+        require(name == "subjects", f"{source.location}: {unknown('option', name, ['subjects'])}")
+    path = Path(source.location)
+    files = {_subject(file): file for file in (sorted(path.glob("*.csv")) if path.is_dir() else [path])}
+    wanted = source.options.get("subjects") or list(files)
+    examples = []
+    for subject in [wanted] if isinstance(wanted, str) else wanted:
+        require(subject in files, f"{path}: {unknown('subject', subject, files)}")
+        for where, cells in csv_rows(files[subject], read_text(files[subject]), ","):
+            require(
+                len(cells) == 6, f"{where}: expected a question, four options and a letter, found {len(cells)} cells"
+            )
+            question, *options, answer = (cell.strip() for cell in cells)
+            require(answer in LETTERS, f"{where}: the answer must be A, B, C or D, not '{answer}'")
+            lines = [question, *(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))]
+            instruction = "Answer the multiple-choice question with the letter of the right option."
+            examples.append(Example("\n".join(lines), answer, instruction=instruction, origin=where))
+    return examples
+
+
+def _subject(file: Path) -> str:
+    subject, _, split = file.stem.rpartition("_")
+    return subject if split in ("dev", "val", "test") else file.stem

@@ -1,0 +1,3 @@
+from parsp_mm.cli import main
+
+main()

@@ -1,0 +1,125 @@
+"""What the core knows of a model: matrices, the blocks that they form, and the slices that units own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Kind = Literal["ffn", "attention"]
+KINDS: tuple[Kind, Kind] = ("ffn", "attention")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    parameter: nn.Parameter
+    transposed: bool = False
+    """Stored as in x out."""
+
+    def orient(self, stored: Tensor) -> Tensor:
+        """Between the stored layout and out x in, either way."""
+        return stored.T if self.transposed else stored
+
+    @property
+    def values(self) -> Tensor:
+        """A view, out x in, through which the weight can be changed."""
+        return self.orient(self.parameter.data)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    key: str
+    """Layer and role, as in `3.mlp_in.0`. Stored runs use it, so that a renamed module does not orphan them."""
+    source: str
+    """Names its input. Matrices that read the same input share one remembered subspace."""
+    module: nn.Module
+    weight: Weight
+
+    @property
+    def rows(self) -> int:
+        return self.weight.values.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.weight.values.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Whole rows (axis 0) or whole columns (axis 1) of a matrix."""
+
+    matrix: Matrix
+    axis: int
+    index: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.index), self.matrix.columns) if self.axis == 0 else (self.matrix.rows, len(self.index))
+
+    def mask(self) -> Tensor:
+        """True on the slice; broadcasts against the matrix."""
+        values = self.matrix.weight.values
+        line = torch.zeros(values.shape[self.axis], dtype=torch.bool)
+        line[self.index] = True
+        return line.unsqueeze(1 - self.axis).to(values.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """The rows of an input matrix that each group of neighbouring units reads from."""
+
+    matrix: Matrix
+    rows: Tensor
+    """[groups, rows of a group]. Most groups are one unit; under grouped-query attention, keys and values are not."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Block:
+    """A layer's FFN or attention: units that each add a vector to the residual stream."""
+
+    layer: int
+    kind: Kind
+    units: int
+    feeds: tuple[Feed, ...]
+    output: Matrix
+    residual: nn.Module
+    """The module whose input is the residual stream before this block."""
+    post_norm: nn.Module | None = None
+    gate: nn.Module | None = None
+    """The sigmoid of its output scales the block's."""
+    multiplier: float = 1.0
+
+    @property
+    def key(self) -> str:
+        return f"{self.layer}.{self.kind}"
+
+    @property
+    def unit_width(self) -> int:
+        return self.output.columns // self.units
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [*dict.fromkeys(feed.matrix for feed in self.feeds), self.output]
+
+    @property
+    def size(self) -> int:
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices)
+
+    def group_size(self, feed: Feed) -> int:
+        return self.units // len(feed.rows)
+
+    def columns_of(self, units: Sequence[int]) -> Tensor:
+        return torch.arange(self.output.columns).view(self.units, -1)[list(units)].flatten()
+
+    def slices(self, units: Sequence[int]) -> list[Slice]:
+        """What these units free. Shared rows are freed only if every unit that reads them is among them."""
+        chosen = torch.zeros(self.units, dtype=torch.bool)
+        chosen[list(units)] = True
+        rows: dict[Matrix, list[Tensor]] = {}
+        for feed in self.feeds:
+            whole_groups = chosen.view(len(feed.rows), -1).all(dim=1)
+            rows.setdefault(feed.matrix, []).append(feed.rows[whole_groups].flatten())
+        slices = [Slice(matrix, 0, torch.cat(parts).sort().values) for matrix, parts in rows.items()]
+        slices.append(Slice(self.output, 1, self.columns_of(sorted(units))))
+        return [part for part in slices if len(part.index)]

@@ -1,0 +1,73 @@
+"""Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import GenerationConfig
+
+from parsp_mm.backbone.batches import Encoded, pad
+from parsp_mm.backbone.packing import TokenTree, tree_attention
+
+if TYPE_CHECKING:
+    from parsp_mm.backbone.adapter import Adapter
+
+# A long answer is hardly ever matched to its end, so checking all of it would cost more than it saves.
+LONGEST_DRAFT = 16
+
+
+def greedy_config(adapter: "Adapter") -> GenerationConfig:
+    """Without the sampling and the repetition penalty that a checkpoint may ship with."""
+    return GenerationConfig(
+        do_sample=False,
+        bos_token_id=adapter.model.generation_config.bos_token_id,
+        eos_token_id=adapter.prompter.stop_tokens,
+        pad_token_id=adapter.prompter.filler,
+    )
+
+
+def decode_plainly(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    model = adapter.model
+    inputs = pad([row.prompt for row in rows], adapter.prompter.filler, adapter.device, left=True)
+    shipped, model.generation_config = model.generation_config, greedy_config(adapter)
+    try:
+        generated = model.generate(**inputs, max_new_tokens=limit)
+    finally:
+        model.generation_config = shipped
+    answers = []
+    for tokens in generated[:, inputs["input_ids"].shape[1] :].tolist():
+        stops = [index for index, token in enumerate(tokens) if token in adapter.prompter.stop_tokens]
+        answers.append(tokens[: min(stops, default=len(tokens))])
+    return answers
+
+
+def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
+    tree = TokenTree(adapter.device, past={})
+    answers: list[list[int]] = [[] for _ in rows]
+    drafts = {index: row.targets[:-1][:LONGEST_DRAFT] for index, row in enumerate(rows)}
+    with tree_attention(adapter.config):
+        while drafts:
+            inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()])
+            counts = [len(draft) + 1 for draft in drafts.values()]
+            wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
+            choices = adapter.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
+            drafts = {
+                index: ()
+                for (index, draft), chosen in zip(drafts.items(), choices, strict=True)
+                if _accept(answers[index], chosen.tolist(), draft, adapter.prompter.stop_tokens, limit)
+            }
+    return answers
+
+
+def _accept(answer: list[int], chosen: list[int], draft: Sequence[int], stops: list[int], limit: int) -> bool:
+    """Add the model's choices up to the first that differs from the draft. True if the answer goes on."""
+    for token, drafted in zip(chosen, (*draft, None), strict=True):
+        if token in stops:
+            return False
+        answer.append(token)
+        if len(answer) == limit:
+            return False
+        if token != drafted:
+            break
+    return True

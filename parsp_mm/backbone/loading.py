@@ -1,0 +1,139 @@
+"""Load a model, after refusing from its config alone whatever cannot be served."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import PartialState, init_empty_weights
+from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.layout import AdapterError
+from parsp_mm.errors import ParspError, first_line, require, unknown
+from parsp_mm.hashing import digest
+from parsp_mm.registry import adapters
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device(PartialState().device)
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ParspError(f"device '{name}' is not available: {first_line(error)}") from error
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """fp32 on CPUs, where bf16 can be a hundred times slower; bf16 on GPUs that have it."""
+    if name == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    require(name in DTYPES, unknown("dtype", name, ["auto", *DTYPES]))
+    return DTYPES[name]
+
+
+def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
+    """The adapter class for a config; the standard layout if `auto` finds none registered."""
+    family = config.model_type
+    if quantisation := getattr(config, "quantization_config", None):
+        kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else type(quantisation).__name__
+        raise ParspError(
+            f"this '{family}' checkpoint is quantised ({kind}). An update cannot be merged into quantised weights "
+            "without breaking its constraints: use the unquantised checkpoint."
+        )
+    if adapter == "auto" and (family in adapters.entries() or family in adapters.failures):
+        adapter = family
+    chosen = Adapter if adapter == "auto" else adapters.load(adapter) if isinstance(adapter, str) else adapter
+    require(isinstance(chosen, type) and issubclass(chosen, Adapter), f"{adapter} is not a subclass of Adapter")
+    if chosen.auto_class == Adapter.auto_class:
+        _require_causal(config)
+    return chosen
+
+
+def _require_causal(config: Any) -> None:
+    family = config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        raise ParspError(f"'{family}' is an encoder-decoder model; only decoder-only models can be trained")
+    if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise ParspError(f"'{family}' is an encoder-only model: it cannot generate answers, so it cannot be trained")
+    require(
+        family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        f"'{family}' is not a causal language model, and no adapter is registered for it (see `parsp adapters`)",
+    )
+
+
+def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: Any) -> Adapter:
+    """Fit an adapter to a model, which may be one without weights."""
+    chosen = choose_adapter(adapter, model.config)
+    for name, weight in model.named_parameters():
+        require(weight.dtype in DTYPES.values(), f"{name} is {weight.dtype}; load the model in float32 or bfloat16")
+    try:
+        return chosen(model, processor, **prompting)
+    except AdapterError as error:
+        if chosen is not Adapter:
+            raise
+        raise unregistered(model.config, error) from error
+
+
+def unregistered(config: Any, error: ParspError) -> ParspError:
+    return ParspError(
+        f"no adapter is registered for model type '{config.model_type}', and it does not have the standard layout, "
+        f"so it needs one (docs/backbones.md). {error}"
+    )
+
+
+@contextmanager
+def _loading(name: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
+
+
+def load_skeleton(
+    name: str, adapter: str | type[Adapter], processor_options: Mapping[str, Any], **prompting: Any
+) -> Adapter:
+    """The adapter on a model without weights: enough to find a wrong path and to encode rows."""
+    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
+        require((Path(name) / "config.json").is_file(), f"{name}: no model here (it has no config.json)")
+    with _loading(name, "config"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    chosen = choose_adapter(adapter, config)
+    with _loading(name, "architecture"), init_empty_weights():
+        model = getattr(transformers, chosen.auto_class).from_config(config, dtype=torch.float32)
+    # The layout first: its faults are the more telling ones.
+    skeleton = bind(chosen, model, None, **prompting)
+    with _loading(name, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **processor_options)
+    require(bool(tokenizer("a", add_special_tokens=False)["input_ids"]), f"model '{name}' has no tokenizer files")
+    skeleton.processor = tokenizer
+    return skeleton
+
+
+def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
+    place = choose_device(device)
+    with _loading(name, "weights"):
+        # Safetensors only: other weight files are pickles.
+        model, report = getattr(transformers, auto_class).from_pretrained(
+            name,
+            dtype=choose_dtype(dtype, place),
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
+    return model.to(place).eval()
+
+
+def fingerprint(model: torch.nn.Module) -> str:
+    """Identifies the weights, whatever a release of transformers calls them."""
+    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in model.parameters())
+    return digest(sorted(sha256(content.data).hexdigest() for content in contents))

@@ -1,0 +1,37 @@
+"""Notices and progress. Both go to standard error, which leaves standard output to results."""
+
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+SECONDS_BETWEEN_LOG_LINES = 30
+
+# Task names and file names are users' text, never markup.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def notice(message: str) -> None:
+    console.print(message)
+
+
+def progress(items: Sequence[T], label: str) -> Iterator[T]:
+    """Iterate with a bar on a terminal, and with an occasional line in a log."""
+    if console.is_terminal:
+        columns = TextColumn("  {task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False) as bar:
+            yield from bar.track(items, description=label)
+        return
+    started = last_line = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        yield item
+        now = time.monotonic()
+        if now - last_line >= SECONDS_BETWEEN_LOG_LINES and done < len(items):
+            left = timedelta(seconds=round((now - started) / done * (len(items) - done)))
+            notice(f"  {label}: {done}/{len(items)}, {left} left")
+            last_line = now

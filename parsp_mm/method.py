@@ -1,0 +1,89 @@
+"""The contract of a continual-learning method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded
+from parsp_mm.errors import from_settings, require, require_positive
+from parsp_mm.protection.subspaces import Subspaces
+from parsp_mm.protection.updates import Update
+from parsp_mm.registry import methods
+from parsp_mm.runs.scratch import Scratch
+
+REFERENCE_SIZE = 106e6
+"""Entries in the layers' matrices of the model on which the reference rates were chosen."""
+
+REGION = "region"
+NULL_SPACE = "null space"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    """What a method may look at when a task begins."""
+
+    adapter: Adapter
+    rows: Sequence[Encoded]
+    seed: int
+    memory: Subspaces | None = None
+    scratch: Scratch = field(default_factory=Scratch)
+    """For slow results that should outlive an interruption."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    """A method is a frozen dataclass whose fields are its config keys. It holds no state."""
+
+    lr: float | None = None
+    """None: `reference_lr`, lowered for a larger model."""
+    replay: float = 0.0
+    """The share of each old task's training rows to keep and mix into later tasks."""
+
+    reference_lr: ClassVar[float] = 1e-4
+    lr_exponent: ClassVar[float] = 0.5
+
+    def __post_init__(self) -> None:
+        require_positive(self, "lr")
+        require(0 <= self.replay <= 1, f"replay must be a share from 0 to 1, not {self.replay}")
+
+    @abstractmethod
+    def begin(self, lesson: Lesson) -> Update:
+        """Decide what this task trains."""
+
+    @property
+    def promises(self) -> tuple[str, ...]:
+        """What the audit holds the method to."""
+        return ()
+
+    @property
+    def protects_anchors(self) -> bool:
+        return False
+
+    def new_memory(self) -> Subspaces | None:
+        """None: the method remembers nothing of old tasks."""
+        return None
+
+    def capacity(self, memory: Subspaces) -> dict[str, dict[str, float]]:
+        return {}
+
+    def learning_rate(self, adapter: Adapter) -> float:
+        scaled = self.reference_lr * min(1.0, REFERENCE_SIZE / adapter.size) ** self.lr_exponent
+        return self.lr or float(f"{scaled:.2g}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def method_class(name: str) -> type[Method]:
+    found = methods.load(name)
+    require(isinstance(found, type) and issubclass(found, Method), f"{name} is not a subclass of Method")
+    return found
+
+
+def make_method(settings: Mapping[str, Any]) -> Method:
+    """From `{"name": ..., "setting": ...}`."""
+    given = dict(settings)
+    chosen = method_class(given.pop("name", "parsp"))
+    return from_settings(chosen, given, "method")

@@ -1,0 +1,16 @@
+"""Full fine-tuning."""
+
+from dataclasses import dataclass
+
+from parsp_mm.method import Lesson, Method
+from parsp_mm.protection.updates import DirectUpdate, Update
+from parsp_mm.registry import register_method
+
+
+@register_method("full")
+@dataclass(frozen=True, kw_only=True)
+class Full(Method):
+    """Every weight of the decoder and the head. Encoders stay frozen."""
+
+    def begin(self, lesson: Lesson) -> Update:
+        return DirectUpdate(lesson.adapter, lesson.adapter.weights)

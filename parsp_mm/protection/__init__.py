@@ -1,0 +1,1 @@
+"""The maths: attribution, regions, subspaces and the updates that respect them."""

@@ -1,0 +1,95 @@
+"""Eq. 3: how much adding a unit's output to the residual stream raises the log-probability of the target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded, plan_passes
+from parsp_mm.backbone.blocks import Block
+from parsp_mm.backbone.lens import Lens
+from parsp_mm.backbone.tracing import Trace, Writes, modules_to_trace, trace, unit_writes
+from parsp_mm.console import progress
+
+POSITIONS_PER_GRADIENT = 256
+UNITS_PER_PROJECTION = 64
+# Logits handled at once. On a CPU, few enough to stay in its cache.
+LOGITS_PER_CHUNK = {"cpu": 2**20}
+LOGITS_PER_CHUNK_ELSEWHERE = 2**26
+
+
+def scored_targets(rows: Sequence[Encoded], count: int) -> list[range]:
+    """Which targets of each row to score: from the first that is not the same in every answer, never the end token."""
+    answers = [row.targets[:-1] or row.targets for row in rows]
+    first = next((at for at in range(max(map(len, answers))) if len({a[at : at + 1] for a in answers}) > 1), 0)
+    return [range(min(first, len(answer) - 1), min(first + count, len(answer))) for answer in answers]
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """Activations from one pass over the calibration rows, from which any unit can be scored."""
+
+    lens: Lens
+    activations: Trace
+    targets: Tensor
+    weights: Tensor
+    """Per position. Each row counts the same, however many of its targets are scored."""
+
+    @classmethod
+    def measure(cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1) -> "Attribution":
+        scored = scored_targets(rows, targets_per_row)
+        traces, targets, weights = [], [], []
+        for group in progress(plan_passes(rows), "attributing"):
+            wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
+            with adapter.batch([rows[index] for index in group]) as batch:
+                traces.append(trace(adapter, batch, batch.locate(wanted), *modules_to_trace(adapter.blocks)))
+            targets += [rows[index].targets[at] for index in group for at in scored[index]]
+            weights += [1 / (len(scored[index]) * len(rows)) for index in group for _ in scored[index]]
+        joined = Trace(
+            {module: torch.cat([part.inputs.pop(module) for part in traces]) for module in list(traces[0].inputs)},
+            {module: torch.cat([part.outputs.pop(module) for part in traces]) for module in list(traces[0].outputs)},
+        )
+        device = adapter.device
+        return cls(adapter.lens(), joined, torch.tensor(targets, device=device), torch.tensor(weights, device=device))
+
+    def screen(self, block: Block) -> Tensor:
+        """Eq. 3 to first order for every unit, from one gradient through the lens."""
+        writes = self._writes(block)
+        gradients = []
+        for part in torch.arange(len(self.targets)).split(POSITIONS_PER_GRADIENT):
+            with torch.enable_grad():
+                residual = writes.residual[part].requires_grad_()
+                log_probability = -cross_entropy(self.lens.logits(residual), self.targets[part], reduction="sum")
+                gradients += torch.autograd.grad(log_probability, residual)
+        gains = (torch.cat(gradients) @ writes.directions.T) * writes.activations
+        return (self.weights @ gains).view(block.units, -1).sum(dim=1).cpu()
+
+    @torch.no_grad()
+    def exact(self, block: Block, units: Sequence[int]) -> Tensor:
+        """Eq. 3 itself. The head is applied once to the residual and once to each direction, not to each sum."""
+        lens, writes = self.lens, self._writes(block)
+        projected = lens.project(writes.residual)
+        before = self._log_probabilities(projected, lens.norm.inverse_rms(writes.residual), slice(None))
+        step = max(1, LOGITS_PER_CHUNK.get(projected.device.type, LOGITS_PER_CHUNK_ELSEWHERE) // projected.shape[1])
+        parts = [slice(start, start + step) for start in range(0, len(projected), step)]
+        scores = []
+        for some in torch.tensor(units).split(max(1, UNITS_PER_PROJECTION // block.unit_width)):
+            channels = block.columns_of(some.tolist()).view(len(some), -1)
+            for own, own_projected in zip(channels, lens.project(writes.directions[channels]), strict=True):
+                activations = writes.activations[:, own]
+                inverse_rms = lens.norm.inverse_rms(torch.addmm(writes.residual, activations, writes.directions[own]))
+                after = [
+                    self._log_probabilities(projected[at].addmm(activations[at], own_projected), inverse_rms[at], at)
+                    for at in parts
+                ]
+                scores.append(self.weights @ (torch.cat(after) - before))
+        return torch.stack(scores).cpu()
+
+    def _log_probabilities(self, projected: Tensor, inverse_rms: Tensor, part: slice) -> Tensor:
+        return -cross_entropy(self.lens.finish(projected, inverse_rms), self.targets[part], reduction="none")
+
+    def _writes(self, block: Block) -> Writes:
+        return unit_writes(block, self.activations, self.targets.device)

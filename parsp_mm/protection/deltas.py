@@ -1,0 +1,96 @@
+"""What a task did to the weights, in the form that is stored, merged and audited."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parsp_mm.backbone.blocks import Slice, Weight
+from parsp_mm.errors import ParspError, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """An fp32 change to one weight (out x in): to all of it, or to some rows or some columns."""
+
+    values: Tensor
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    left: Tensor | None = None
+    """If given, the change is `left @ values`."""
+    basis: Tensor | None = None
+    """The protected directions, over the columns that the change covers."""
+
+    @classmethod
+    def on_slice(cls, part: Slice, values: Tensor, basis: Tensor | None = None) -> "Delta":
+        rows, columns = (part.index, None) if part.axis == 0 else (None, part.index)
+        return cls(values=values, rows=rows, columns=columns, basis=basis)
+
+    @property
+    def where(self) -> Any:
+        if self.columns is not None:
+            return slice(None), self.columns
+        return ... if self.rows is None else self.rows
+
+    def dense(self) -> Tensor:
+        if self.left is None:
+            return self.values
+        # Term by term: a matrix product rounds differently from one machine to the next.
+        total = torch.zeros(len(self.left), self.values.shape[1])
+        for column, row in zip(self.left.T, self.values, strict=True):
+            total += torch.outer(column, row)
+        return total
+
+
+def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
+    parts = {f"{key}/{part.name}": getattr(delta, part.name) for key, delta in deltas.items() for part in fields(Delta)}
+    return {name: tensor for name, tensor in parts.items() if tensor is not None}
+
+
+def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Delta]:
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        key, _, part = name.rpartition("/")
+        parts[key][part] = tensor
+    try:
+        return {key: Delta(**found) for key, found in parts.items()}
+    except TypeError as error:
+        raise ParspError(f"a stored update is malformed: {error}") from error
+
+
+@torch.no_grad()
+def merge(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> None:
+    """`W + delta` in fp32, rounded once to the weight's dtype."""
+    strangers = sorted(deltas.keys() - weights.keys())
+    require(not strangers, f"the update is for weights that this model lacks: {', '.join(strangers[:3])}")
+    for key, delta in deltas.items():
+        values = weights[key].values
+        try:
+            values[delta.where] = (values[delta.where].float() + delta.dense().to(values.device)).to(values.dtype)
+        except (RuntimeError, IndexError) as error:
+            raise ParspError(f"the update does not fit weight '{key}' of shape {tuple(values.shape)}") from error
+
+
+@contextmanager
+def reverting(weights: Mapping[str, Weight], deltas: Mapping[str, Delta], *, keep: bool) -> Iterator[None]:
+    """Put the old bits back where the deltas go, if the block fails or `keep` is off."""
+    before = {key: weights[key].values[delta.where].to("cpu", copy=True) for key, delta in deltas.items()}
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        if not (finished and keep):
+            for key, old in before.items():
+                weights[key].values[deltas[key].where] = old.to(weights[key].values.device)
+
+
+@contextmanager
+def merged(weights: Mapping[str, Weight], deltas: Mapping[str, Delta], *, keep: bool = True) -> Iterator[None]:
+    with reverting(weights, deltas, keep=keep):
+        merge(weights, deltas)
+        yield

@@ -1,0 +1,126 @@
+"""Choose the units that a task may change: layers first, then units within them, up to a budget."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.blocks import Block, Slice
+from parsp_mm.console import notice, progress
+from parsp_mm.errors import require
+from parsp_mm.protection.attribution import Attribution
+
+Region = dict[str, list[int]]
+"""Block key -> its selected units."""
+
+Ranker = Callable[[Block, int], list[int]]
+"""A block's units, best first, given about how many will be taken."""
+
+# The screen misplaces only units near the cut; this many on either side of it are scored exactly.
+RESCORED_SHARE = 0.05
+RESCORED_AT_LEAST = 8
+
+
+def region_slices(adapter: Adapter, region: Region) -> list[Slice]:
+    return [part for block in adapter.blocks if block.key in region for part in block.slices(region[block.key])]
+
+
+def region_size(adapter: Adapter, region: Region) -> int:
+    return sum(math.prod(part.shape) for part in region_slices(adapter, region))
+
+
+def attributed_region(adapter: Adapter, attribution: Attribution, sparsity: float, *, exact: bool) -> Region:
+    scores = {
+        block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
+        for block in progress(adapter.blocks, "scoring layers")
+    }
+    require(
+        all(bool(score.isfinite().all()) for score in scores.values()),
+        "attribution gave scores that are not finite: the model's activations overflow on these rows",
+    )
+
+    def rank(block: Block, count: int) -> list[int]:
+        order = _best_first(scores[block])
+        if exact or count >= block.units:
+            return order
+        margin = max(RESCORED_AT_LEAST, math.ceil(RESCORED_SHARE * count))
+        band = slice(max(0, count - margin), count + margin)
+        near = order[band]
+        order[band] = [near[place] for place in _best_first(attribution.exact(block, near))]
+        return order
+
+    return select(adapter, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity)
+
+
+def random_region(adapter: Adapter, sparsity: float, seed: int) -> Region:
+    generator = torch.Generator().manual_seed(seed)
+    scores = {block: float(torch.rand((), generator=generator)) for block in adapter.blocks}
+    return select(adapter, scores, lambda block, _: torch.randperm(block.units, generator=generator).tolist(), sparsity)
+
+
+def select(adapter: Adapter, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float) -> Region:
+    """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest."""
+    budget = int(sparsity * adapter.size)
+    share = min(1.0, budget / sum(block.size for block in adapter.blocks))
+    heads, neurons = ([block for block in adapter.blocks if block.kind == kind] for kind in ("attention", "ffn"))
+    region: Region = {}
+    for blocks in (heads, neurons):
+        left = budget - region_size(adapter, region)
+        allowance = left if blocks is neurons else min(left, round(share * sum(block.size for block in blocks)))
+        layers = _choose_layers(blocks, block_scores, allowance, share, adapter.is_tied)
+        region |= _fill(layers, rank, allowance)
+    require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
+    if (met := region_size(adapter, region) / adapter.size) < 0.9 * sparsity:
+        notice(f"The units that this model offers fill {met:.2%} of its layers, not the {sparsity:.2%} allowed.")
+    return region
+
+
+def _choose_layers(
+    blocks: Sequence[Block], scores: Mapping[Block, float], allowance: int, share: float, is_tied: bool
+) -> list[Block]:
+    def passed_over(block: Block) -> tuple[bool, bool]:
+        # Under tied embeddings the lens reads the input token off layer 0, which inflates its score many times.
+        return is_tied and block.layer == 0, scores[block] < 0
+
+    # The square root makes the share of layers and the share of units within them equal.
+    wanted = round(math.sqrt(share) * len(blocks))
+    chosen: list[Block] = []
+    for block in sorted(blocks, key=lambda block: (*passed_over(block), -scores[block])):
+        has_room = sum(other.size for other in chosen) >= allowance
+        if has_room and (len(chosen) >= wanted or any(passed_over(block))):
+            break
+        chosen.append(block)
+    return chosen
+
+
+def _fill(layers: Sequence[Block], rank: Ranker, allowance: int) -> Region:
+    """Take units from the layers in turn, so that each slice is wide enough to have a null space."""
+    capacity = sum(block.size for block in layers)
+    orders = [rank(block, math.ceil(block.units * allowance / capacity)) for block in layers]
+    taken: dict[Block, set[int]] = {block: set() for block in layers}
+    for round_of_units in zip_longest(*orders):
+        before = allowance
+        for block, unit in zip(layers, round_of_units, strict=True):
+            if unit is not None and (cost := _added_entries(block, taken[block], unit)) <= allowance:
+                taken[block].add(unit)
+                allowance -= cost
+        if allowance == before:
+            break
+    return {block.key: sorted(units) for block, units in taken.items() if units}
+
+
+def _added_entries(block: Block, taken: set[int], unit: int) -> int:
+    entries = block.output.rows * block.unit_width
+    for feed in block.feeds:
+        size = block.group_size(feed)
+        first = unit - unit % size
+        if all(other == unit or other in taken for other in range(first, first + size)):
+            entries += feed.rows.shape[1] * feed.matrix.columns
+    return entries
+
+
+def _best_first(scores: Tensor) -> list[int]:
+    return scores.argsort(descending=True, stable=True).tolist()

@@ -1,0 +1,155 @@
+"""What is remembered of old tasks: per input, their uncentred covariance or a bounded factor of it."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded, plan_passes
+from parsp_mm.backbone.tracing import trace
+from parsp_mm.console import progress
+from parsp_mm.errors import require
+from parsp_mm.hashing import sample
+
+POSITIONS_PER_FOLD = 4096
+# Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
+NOISE = {"bounded": 1e-6, "dense": 3e-4}
+
+
+def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
+    """The incremental basis: `U Sigma` of `[factor, vectors^T]`, cut to `keep` columns, by the smaller Gram matrix.
+
+    Storing the product, not U, avoids dividing by small singular values, where the Gram matrix is imprecise.
+    """
+    joined = torch.cat([factor, vectors.T], dim=1)
+    if joined.shape[1] <= joined.shape[0]:
+        _, right = torch.linalg.eigh(joined.T @ joined)
+        return joined @ right[:, -keep:].flip(1)
+    # Squaring halves the digits, and here no product with the data restores them.
+    joined = joined.double()
+    energies, left = torch.linalg.eigh(joined @ joined.T)
+    folded: Tensor = left[:, -keep:] * energies[-keep:].clamp(min=0).sqrt()
+    return folded.flip(1).float()
+
+
+def sample_positions(rows: Sequence[Encoded], count: int | None, seed: int) -> list[list[int]]:
+    """For each row, which positions to remember: half of all from answers, where there are that many."""
+    answers, others = [], []
+    for index, row in enumerate(rows):
+        first_answer = row.length - len(row.targets)
+        others += [(index, at) for at in range(first_answer)]
+        answers += [(index, at) for at in range(first_answer, row.length)]
+    if count is not None and count < len(answers) + len(others):
+        generator = random.Random(seed)
+        answers = generator.sample(answers, min(len(answers), max(count // 2, count - len(others))))
+        others = generator.sample(others, count - len(answers))
+    chosen: list[list[int]] = [[] for _ in rows]
+    for index, at in sorted(answers + others):
+        chosen[index].append(at)
+    return chosen
+
+
+@dataclass(frozen=True)
+class Basis:
+    directions: Tensor
+    """[width, rank], orthonormal."""
+    covered: float
+    """The share of the remembered energy that they span."""
+    clamped: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subspaces:
+    """Immutable, so that a task that fails leaves the memory as it was. Tensors stay on the CPU."""
+
+    form: Literal["bounded", "dense"]
+    keep: int
+    rows: int
+    positions: int | None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """`<source>.moment`: the factor [width, keep] or the covariance. `<source>.energy`: its untruncated diagonal."""
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        return self.form, self.keep, self.rows, self.positions
+
+    def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> "Subspaces":
+        """Add a task's inputs to every candidate matrix, since a later task may choose any of them."""
+        readers = {matrix.source: matrix.module for block in adapter.blocks for matrix in block.matrices}
+        rows = sample(rows, self.rows, seed)
+        wanted = sample_positions(rows, self.positions, seed)
+        total = sum(map(len, wanted))
+        tensors = dict(self.tensors)
+        waiting: dict[str, list[Tensor]] = defaultdict(list)
+        count = 0
+        for group in progress(passes := plan_passes(rows), "remembering"):
+            if used := [index for index in group if wanted[index]]:
+                with adapter.batch([rows[index] for index in used]) as batch:
+                    positions = batch.locate([wanted[index] for index in used])
+                    found = trace(adapter, batch, positions, readers.values())
+                count += len(positions)
+                for source, module in readers.items():
+                    # Unit length, or a few huge activations own the spectrum; and every task has energy 1 in all.
+                    waiting[source].append(normalize(found.inputs.pop(module), dim=1) / total**0.5)
+            if count >= POSITIONS_PER_FOLD or group is passes[-1]:
+                for source in list(waiting):
+                    self._add(tensors, source, torch.cat(waiting.pop(source)), adapter.device)
+                count = 0
+        return replace(self, tensors=tensors)
+
+    def basis(self, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
+        """The strongest old directions of an input, or of some columns of it, leaving room to learn in."""
+        require(f"{source}.moment" in self.tensors, f"nothing is remembered for '{source}', so it cannot be protected")
+        seen = slice(None) if columns is None else columns
+        moment, energy = self.tensors[f"{source}.moment"][seen], self.tensors[f"{source}.energy"][seen]
+        if self.form == "bounded":
+            left, values, _ = torch.linalg.svd(moment.double(), full_matrices=False)
+        else:
+            energies, left = torch.linalg.eigh(moment[:, seen].double())
+            left, values = left.flip(1), energies.flip(0).clamp(min=0).sqrt()
+        wanted, used = self._ranks(values, len(energy), rank, max_share)
+        return Basis(left[:, :used].float().contiguous(), _share(values[:used], energy), used < wanted)
+
+    def capacity(self, rank: int, max_share: float) -> dict[str, dict[str, float]]:
+        """Per input: its width, how many dimensions stay free, and how much old energy the others cover."""
+        report = {}
+        for source in sorted({key.rpartition(".")[0] for key in self.tensors}):
+            moment, energy = self.tensors[f"{source}.moment"], self.tensors[f"{source}.energy"]
+            if self.form == "bounded":
+                values = moment.norm(dim=0)
+            else:
+                values = torch.linalg.eigvalsh(moment).flip(0).clamp(min=0).sqrt()
+            _, used = self._ranks(values, len(energy), rank, max_share)
+            report[source] = {
+                "width": len(energy),
+                "free": len(energy) - used,
+                "covered": _share(values[:used], energy),
+            }
+        return report
+
+    def _ranks(self, values: Tensor, width: int, rank: int, max_share: float) -> tuple[int, int]:
+        wanted = min(rank, int((values > NOISE[self.form] * values.max()).sum()))
+        return wanted, min(wanted, max(1, int(max_share * width)))
+
+    def _add(self, tensors: dict[str, Tensor], source: str, vectors: Tensor, device: torch.device) -> None:
+        require(
+            bool(vectors.isfinite().all()), f"the activations at '{source}' are not finite; lower the learning rate"
+        )
+        width = vectors.shape[1]
+        tensors[f"{source}.energy"] = tensors.get(f"{source}.energy", torch.zeros(width)) + vectors.square().sum(dim=0)
+        old = tensors.get(f"{source}.moment", torch.zeros(width, width if self.form == "dense" else 0))
+        # Apple's GPUs have neither fp64 nor eigh.
+        old, vectors = (tensor.to(device) if device.type == "cuda" else tensor for tensor in (old, vectors))
+        new = old.addmm(vectors.T, vectors) if self.form == "dense" else fold(old, vectors, self.keep)
+        tensors[f"{source}.moment"] = new.cpu().contiguous()
+
+
+def _share(values: Tensor, energy: Tensor) -> float:
+    total = float(energy.sum())
+    return min(1.0, float(values.square().sum()) / total) if total else 1.0

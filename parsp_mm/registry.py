@@ -1,0 +1,136 @@
+"""One mechanism for everything that plugs in: by decorator, by `file.py:Name`, or by entry point."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from parsp_mm.console import notice
+from parsp_mm.errors import ParspError, first_line, require, unknown
+from parsp_mm.hashing import digest
+
+if TYPE_CHECKING:
+    from parsp_mm.backbone.adapter import Adapter
+    from parsp_mm.data import Example, Source
+    from parsp_mm.method import Method
+    from parsp_mm.metric import Metric
+    from parsp_mm.report.section import Section
+    from parsp_mm.runs.folder import RunFolder
+
+T = TypeVar("T")
+Entry = TypeVar("Entry")
+
+
+def split_file_reference(name: str) -> tuple[Path, str] | None:
+    """The file and the class of a `file.py:Name`; None for a registered name."""
+    path, _, attribute = name.rpartition(":")
+    return (Path(path), attribute) if path.endswith(".py") else None
+
+
+def anchor_reference(name: str, folder: Path) -> str:
+    """Make a `file.py:Name` independent of the working directory."""
+    reference = split_file_reference(name)
+    return f"{(folder / reference[0].expanduser()).resolve()}:{reference[1]}" if reference else name
+
+
+class Registry(Generic[T]):
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.failures: dict[str, str] = {}
+        self._entries: dict[str, T] = {}
+        self._discovered = False
+
+    def register(self, *names: str) -> Callable[[Entry], Entry]:
+        """Decorate a class or function. A later entry replaces an earlier one of the same name."""
+        require(
+            bool(names) and all(isinstance(name, str) for name in names),
+            f'register_{self.kind} needs a name: @register_{self.kind}("name")',
+        )
+        # First, so that a user's entry wins over a built-in one.
+        self._discover()
+
+        def add(entry: Any) -> Any:
+            self._entries.update(dict.fromkeys(names, entry))
+            return entry
+
+        return add
+
+    def entries(self) -> dict[str, T]:
+        self._discover()
+        return dict(sorted(self._entries.items()))
+
+    def get(self, name: str) -> T:
+        """Look up a registered name. This never runs a file."""
+        entries = self.entries()
+        if name in self.failures and name not in entries:
+            raise ParspError(f"the plug-in for {self.kind} '{name}' failed to import: {self.failures[name]}")
+        require(name in entries, unknown(self.kind, name, entries))
+        return entries[name]
+
+    def load(self, name: str) -> T:
+        """As `get`, but `file.py:Name` runs that file. For names that the user gave or has agreed to trust."""
+        reference = split_file_reference(name)
+        if reference is None:
+            return self.get(name)
+        path, attribute = reference
+        defined = vars(_run_file(path))
+        classes = [key for key, value in defined.items() if isinstance(value, type)]
+        require(attribute in classes, f"{path}: {unknown('class', attribute, classes)}")
+        entry: T = defined[attribute]
+        return entry
+
+    def name_of(self, entry: type) -> str:
+        """The name under which a stored run finds this class again."""
+        module = sys.modules.get(entry.__module__)
+        registered = next((name for name, known in self.entries().items() if known is entry), None)
+        if registered is None and (file := getattr(module, "__file__", None)):
+            return f"{file}:{entry.__name__}"
+        return registered or entry.__name__
+
+    def _discover(self) -> None:
+        if self._discovered:
+            return
+        self._discovered = True
+        points = entry_points(group=f"parsp_mm.{self.kind}s")
+        for point in sorted(points, key=lambda point: (not point.module.startswith("parsp_mm."), point.name)):
+            try:
+                loaded = point.load()
+            except (Exception, SystemExit) as error:
+                self.failures[point.name] = f"{type(error).__name__}: {first_line(error)}"
+                notice(f"Skipping the {self.kind} plug-in '{point.name}' ({point.value}): {self.failures[point.name]}")
+                continue
+            # A module has registered its entries by being imported.
+            if not isinstance(loaded, ModuleType):
+                self._entries[point.name] = loaded
+
+
+def _run_file(path: Path) -> ModuleType:
+    require(path.is_file(), f"{path}: no such file")
+    name = f"_parsp_file_{digest(path.resolve(), path.read_bytes())}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        assert spec is not None and spec.loader is not None
+        notice(f"Running {path}")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception as error:
+            del sys.modules[name]
+            raise ParspError(f"{path} failed to import: {type(error).__name__}: {first_line(error)}") from error
+    return sys.modules[name]
+
+
+adapters: "Registry[type[Adapter]]" = Registry("adapter")
+methods: "Registry[type[Method]]" = Registry("method")
+formats: "Registry[Callable[[Source], list[Example]]]" = Registry("format")
+metrics: "Registry[type[Metric]]" = Registry("metric")
+sections: "Registry[Callable[[RunFolder], Section | None]]" = Registry("section")
+
+register_adapter = adapters.register
+register_method = methods.register
+register_format = formats.register
+register_metric = metrics.register
+register_section = sections.register

@@ -1,0 +1,29 @@
+"""The parts of a report. A modality or study adds its own with `register_section`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Cell = str | float | None
+
+
+@dataclass
+class Table:
+    name: str
+    """Of its CSV and Markdown files."""
+    columns: Sequence[str]
+    rows: list[list[Cell]]
+    """Text always stays text, whatever it looks like. None is an empty cell."""
+    caption: str = ""
+
+
+@dataclass
+class Section:
+    title: str
+    text: str = ""
+    figures: "dict[str, Figure]" = field(default_factory=dict)
+    """By the name of their PNG files."""
+    tables: list[Table] = field(default_factory=list)

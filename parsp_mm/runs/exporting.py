@@ -1,0 +1,29 @@
+"""Write a plain checkpoint."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from safetensors import SafetensorError
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.errors import ParspError, first_line, require
+
+
+def require_free(folder: Path) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    require(is_free, f"{folder} exists and is not empty; export to a new folder")
+
+
+def export_model(adapter: Adapter, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    require_free(folder)
+    folder = folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as beside:
+            adapter.save(Path(beside) / "model")
+            if folder.exists():
+                folder.rmdir()
+            (Path(beside) / "model").rename(folder)
+    except (OSError, SafetensorError) as error:
+        raise ParspError(f"cannot write {folder}: {first_line(error)}") from error

@@ -1,0 +1,51 @@
+"""Rebuild a stored run's model."""
+
+from pathlib import Path
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.loading import bind, fingerprint, load_skeleton, load_weights
+from parsp_mm.errors import require, unknown
+from parsp_mm.protection.deltas import from_tensors, merge
+from parsp_mm.registry import split_file_reference
+from parsp_mm.runs.folder import RunFolder
+from parsp_mm.runs.record import update_file
+
+
+def require_consent(name: str, trust_code: bool) -> None:
+    require(
+        trust_code or split_file_reference(name) is None,
+        f"this run names Python code ({name}). If you trust it, pass --trust-code (in Python: trust_code=True).",
+    )
+
+
+def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code: bool) -> Adapter:
+    """The model before any task; `model` says where it is if it has moved."""
+    setup = run.record.setup
+    require_consent(setup.adapter, trust_code)
+    name = str(model or setup.model)
+    require(bool(name), f"{run.path} was made from a model in memory; say where it is saved, with --model or model=")
+    prompting = {"system": setup.system, "max_tokens": setup.max_tokens}
+    skeleton = load_skeleton(name, setup.adapter, setup.processor, **prompting)
+    weights = load_weights(name, skeleton.auto_class, setup.dtype, device)
+    require(
+        fingerprint(weights) == run.record.base.fingerprint,
+        f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
+    )
+    return bind(type(skeleton), weights, skeleton.processor, **prompting)
+
+
+def stage_after(run: RunFolder, task: str | None) -> int:
+    names = [entry.name for entry in run.record.tasks]
+    if task is None:
+        return len(names)
+    require(task in names, unknown("task", task, names))
+    return names.index(task) + 1
+
+
+def apply_updates(run: RunFolder, adapter: Adapter, stage: int) -> None:
+    for earlier in range(1, stage + 1):
+        merge(adapter.weights, from_tensors(run.tensors(update_file(earlier))))
+    require(
+        stage == 0 or fingerprint(adapter.model) == run.record.tasks[stage - 1].fingerprint,
+        f"{run.path}: the stored updates do not give the weights that the run recorded; see `parsp audit`",
+    )

@@ -1,0 +1,71 @@
+"""Work in progress, kept so that an interrupted run repeats little and a grid's runs repeat nothing."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+
+from parsp_mm.console import notice
+from parsp_mm.hashing import digest
+from parsp_mm.runs.files import read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SECONDS_BETWEEN_SAVES = 60.0
+
+
+class Scratch:
+    """Entries are named by a digest of all that they depend on, so a stale one is never found. No folder: no keeping."""
+
+    def __init__(self, folder: Path | None = None, scope: str = "") -> None:
+        self._folder = folder
+        self._scope = scope
+        self._saved_at = time.monotonic()
+
+    def within(self, *dependencies: object) -> "Scratch":
+        return Scratch(self._folder, digest(self._scope, dependencies)) if self._folder else self
+
+    def is_due(self) -> bool:
+        return self._folder is not None and time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+
+    def put(self, name: str, content: Any, tensors: Mapping[str, "Tensor"] | None = None) -> None:
+        if self._folder is not None:
+            write_tensors(self._path(name), tensors or {}, {"content": json.dumps(content)})
+            self._saved_at = time.monotonic()
+
+    def get(self, name: str) -> tuple[Any, dict[str, "Tensor"]] | None:
+        if self._folder is None or not self._path(name).exists():
+            return None
+        try:
+            tensors, metadata = read_tensors(self._path(name))
+            content = json.loads(metadata["content"])
+        except (SafetensorError, KeyError, ValueError):
+            notice(f"  {self._path(name)} is damaged; computing it again")
+            return None
+        notice(f"  reusing saved {name}")
+        return content, tensors
+
+    def cached_json(self, name: str, compute: Callable[[], Any]) -> Any:
+        if found := self.get(name):
+            return found[0]
+        self.put(name, content := compute())
+        return content
+
+    def cached_tensors(self, name: str, compute: Callable[[], dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
+        if found := self.get(name):
+            return found[1]
+        self.put(name, None, tensors := compute())
+        return tensors
+
+    def clear(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _path(self, name: str) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{name}-{self._scope}.safetensors"

@@ -1,0 +1,35 @@
+"""What a learner may reuse instead of computing it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded
+from parsp_mm.console import notice
+from parsp_mm.hashing import digest
+from parsp_mm.runs.scratch import Scratch
+from parsp_mm.task import Task
+
+
+@dataclass(kw_only=True)
+class Workspace:
+    work: Scratch = field(default_factory=Scratch)
+    """The step in progress."""
+    shared: Scratch | None = None
+    """What depends on the base model alone, and so serves every run of a grid."""
+    logs: Path = Path("logs")
+    encoded: dict[str, list[Encoded]] = field(default_factory=dict)
+
+    def scratch(self, stage: int, fingerprint: str) -> Scratch:
+        return (self.shared if stage == 0 and self.shared else self.work).within(fingerprint)
+
+    def encode(self, adapter: Adapter, task: Task, split: str) -> list[Encoded]:
+        key = digest(adapter.encoding_key, task.digest(split), task.max_text_tokens, task.cut)
+        if key not in self.encoded:
+            rows = [adapter.encode(example, task.max_text_tokens, task.cut) for example in task.rows(split)]
+            if cut := sum(row.was_cut for row in rows):
+                notice(
+                    f"{task.name}: {cut} of {len(rows)} {split} prompts are over their limit and lose their {task.cut}"
+                )
+            self.encoded[key] = rows
+        return self.encoded[key]

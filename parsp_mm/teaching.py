@@ -1,0 +1,227 @@
+"""One step of a stream: attribute, train, merge, remember, evaluate. A step that fails changes nothing."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded
+from parsp_mm.backbone.loading import fingerprint
+from parsp_mm.console import notice
+from parsp_mm.data import Example
+from parsp_mm.errors import require
+from parsp_mm.hashing import derive_seed, sample
+from parsp_mm.method import Lesson, Method
+from parsp_mm.protection.deltas import Delta, merged, to_tensors
+from parsp_mm.protection.subspaces import Subspaces
+from parsp_mm.protection.updates import Update, attached
+from parsp_mm.registry import metrics
+from parsp_mm.runs.folder import RunFolder
+from parsp_mm.runs.record import Entry, Learned, replay_file, update_file, versions
+from parsp_mm.runs.scoring import Scorer
+from parsp_mm.runs.scratch import Scratch
+from parsp_mm.runs.workspace import Workspace
+from parsp_mm.task import SPLITS, Task
+from parsp_mm.training import History, TaskTrainer, Training
+
+GENERAL_ANCHOR = "built-in general prompts"
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """A task in training."""
+
+    update: Update
+    parameters: list[nn.Parameter]
+    scratch: Scratch
+    lr: float | None = None
+    history: History = field(default_factory=History)
+
+
+class Teacher:
+    """Does the work behind `Learner`, whose methods are the public ones."""
+
+    def __init__(self, adapter: Adapter, method: Method, run: RunFolder) -> None:
+        self.adapter = adapter
+        self.method = method
+        self.run = run
+        self.record = run.record
+        self.scorer = Scorer(adapter, run)
+        self.workspace = Workspace()
+        self._is_training = False
+
+    @property
+    def stage(self) -> int:
+        return len(self.record.tasks)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.record.tasks[-1].fingerprint if self.record.tasks else self.record.base.fingerprint
+
+    def protect(self, anchor: Task) -> None:
+        require(bool(anchor.digests()), f"anchor '{anchor.name}' needs train rows, test rows or both")
+        entry = Entry(**self._describe(anchor))
+        scratch = self.workspace.scratch(self.stage, self.fingerprint)
+        memory = None
+        if anchor.rows("train") and self.method.protects_anchors:
+            notice(f"Protecting {anchor.name}")
+            memory = self._remember(anchor, scratch)
+        if anchor.rows("test"):
+            notice(f"Scoring the anchor {anchor.name}")
+            self.scorer.enter(self.stage, anchor.name, self.scorer.score(anchor, self.workspace, scratch))
+        self.record.anchors.append(entry)
+        self._keep(anchor, entry, memory)
+
+    def score_zero_shot(self, task: Task) -> None:
+        notice(f"Scoring {task.name} before any training")
+        scratch = self.workspace.scratch(0, self.fingerprint)
+        self.scorer.enter(0, task.name, self.scorer.score(task, self.workspace, scratch))
+
+    def learn(self, task: Task, *, score_earlier: bool = True) -> None:
+        settings = Training(**self.record.setup.training)
+        with self.attempt(task, score_earlier=score_earlier) as attempt:
+            attempt.lr = task.lr or self.method.learning_rate(self.adapter)
+            notice(f"  learning rate {attempt.lr:g}, {sum(p.numel() for p in attempt.parameters):,} trained weights")
+            trainer = TaskTrainer(
+                name=task.name,
+                adapter=self.adapter,
+                update=attempt.update,
+                settings=replace(settings, epochs=task.epochs or settings.epochs),
+                lr=attempt.lr,
+                seed=self._seed(task, "training"),
+                scratch=attempt.scratch,
+                logs=self.workspace.logs,
+            )
+            rows = self._encode(task, "train") + self._replayed_rows()
+            attempt.history = trainer.train(attempt.parameters, rows, self._encode(task, "validation"))
+
+    @contextmanager
+    def attempt(self, task: Task, *, score_earlier: bool = True) -> Iterator[Attempt]:
+        """The update is attached inside the block. If the block ends well, the task becomes part of the run."""
+        require(bool(task.rows("train")), f"task '{task.name}' has no train rows")
+        description = self._describe(task)
+        self._protect_something()
+        notice(f"Task {self.stage + 1}: {task.name}")
+        scratch = self.workspace.work.within(self.fingerprint, self.record.setup, self._remembered(), description)
+        lesson = Lesson(
+            adapter=self.adapter,
+            rows=self._encode(task, "train"),
+            seed=self._seed(task, "region"),
+            memory=self._memory(),
+            scratch=scratch,
+        )
+        update = self.method.begin(lesson)
+        self._is_training = True
+        try:
+            with attached(self.adapter, update, self._seed(task, "start")) as parameters:
+                yield (attempt := Attempt(update=update, parameters=parameters, scratch=scratch))
+                deltas = update.deltas()
+        finally:
+            self._is_training = False
+        self._conclude(task, description, attempt, deltas, score_earlier)
+
+    def require_idle(self) -> None:
+        require(not self._is_training, "a task is in training; leave the `constrained` block first")
+
+    def require_untouched(self) -> None:
+        self.require_idle()
+        require(
+            fingerprint(self.adapter.model) == self.fingerprint,
+            "the model's weights were changed outside the learner (unfrozen, cast or edited), "
+            "so the run could no longer rebuild them",
+        )
+
+    def _conclude(
+        self, task: Task, description: dict[str, Any], attempt: Attempt, deltas: dict[str, Delta], score_earlier: bool
+    ) -> None:
+        self.require_untouched()
+        norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
+        require(math.isfinite(norm), f"task '{task.name}': the update became NaN or infinite, and was discarded")
+        with merged(self.adapter.weights, deltas):
+            entry = Learned(
+                **description,
+                fingerprint=fingerprint(self.adapter.model),
+                constrained=self.record.memory is not None,
+                region=attempt.update.region,
+                delta_norm=norm,
+                lr=attempt.lr,
+                losses=attempt.history.losses,
+                validation_losses=attempt.history.validation_losses,
+                environment=versions() | {"device": self.adapter.device.type},
+            )
+            scratch = self.workspace.work.within(entry.fingerprint)
+            memory = self._remember(task, scratch)
+            self.scorer.known[task.name] = task
+            due = [*(self.record.tasks if score_earlier else []), entry, *self.record.anchors]
+            scored = self.scorer.score_again(due, self.workspace, scratch)
+        self.record.tasks.append(entry)
+        self.record.scores.append({})
+        self.record.predictions.append({})
+        for name, rows in scored.items():
+            self.scorer.enter(self.stage, name, rows)
+        self.run.add(update_file(self.stage), to_tensors(deltas))
+        if count := math.ceil(round(self.method.replay * len(task.rows("train")), 6)):
+            kept = sample(task.rows("train"), count, self._seed(task, "replay"))
+            self.run.add(replay_file(self.stage), [example.to_dict() for example in kept])
+        self._keep(task, entry, memory)
+
+    def _protect_something(self) -> None:
+        if self.method.protects_anchors and self.record.memory is None and (rows := self.adapter.general_examples()):
+            notice(f"No anchor has rows to protect, so {len(rows)} {GENERAL_ANCHOR} are protected instead.")
+            self.protect(Task(GENERAL_ANCHOR, train=rows))
+
+    def _describe(self, task: Task) -> dict[str, Any]:
+        """Checks every row too, before any work is done."""
+        self.require_untouched()
+        taken = [entry.name for entry in (*self.record.anchors, *self.record.tasks)]
+        require(task.name not in taken, f"the run already has a task or anchor named '{task.name}'")
+        return {
+            "settings": task.to_dict(),
+            "digests": task.digests(),
+            "is_loss": metrics.get(task.metric).is_loss,
+            "cut_rows": {split: sum(row.was_cut for row in self._encode(task, split)) for split in SPLITS},
+        }
+
+    def _memory(self) -> Subspaces | None:
+        empty = self.method.new_memory()
+        if empty is None or self.record.memory is None:
+            return empty
+        return replace(empty, tensors=self.run.tensors(self.record.memory))
+
+    def _remember(self, task: Task, scratch: Scratch) -> Subspaces | None:
+        if (memory := self._memory()) is None:
+            return None
+        rows, seed = self._encode(task, "train"), self._seed(task, "memory")
+        scratch = scratch.within(memory.settings, self._remembered(), rows, seed)
+        tensors = scratch.cached_tensors("subspaces", lambda: memory.remember(self.adapter, rows, seed).tensors)
+        return replace(memory, tensors=tensors)
+
+    def _remembered(self) -> list[Entry]:
+        return [entry for entry in (*self.record.anchors, *self.record.tasks) if entry.protected]
+
+    def _keep(self, task: Task, entry: Entry, memory: Subspaces | None) -> None:
+        self.scorer.known[task.name] = task
+        if memory is not None:
+            entry.protected, entry.capacity = True, self.method.capacity(memory)
+            if self.record.memory:
+                self.run.discard(self.record.memory)
+            self.record.memory = f"memory-{len(self._remembered()):03}.safetensors"
+            self.run.add(self.record.memory, memory.tensors)
+
+    def _replayed_rows(self) -> list[Encoded]:
+        rows = []
+        for stage, entry in enumerate(self.record.tasks, start=1):
+            if self.run.has(replay_file(stage)):
+                old = Task(**entry.settings | {"train": [Example(**row) for row in self.run.rows(replay_file(stage))]})
+                rows += self._encode(old, "train")
+        return rows
+
+    def _encode(self, task: Task, split: str) -> list[Encoded]:
+        return self.workspace.encode(self.adapter, task, split)
+
+    def _seed(self, task: Task, use: str) -> int:
+        return derive_seed(self.record.setup.seed, task.name, use)

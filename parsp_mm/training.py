@@ -1,0 +1,215 @@
+"""Train one task's update: AdamW, linear warm-up and decay, and early stopping on validation rows."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Batch, Encoded, plan_passes
+from parsp_mm.console import notice, progress
+from parsp_mm.errors import ParspError, require, require_positive
+from parsp_mm.evaluation import answer_losses
+from parsp_mm.hashing import derive_seed
+from parsp_mm.protection.updates import Update, seeded
+from parsp_mm.runs.scratch import Scratch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    epochs: int = 3
+    batch_size: int = 8
+    gradient_accumulation: int = 1
+    gradient_checkpointing: bool = False
+    warmup: float = 0.1
+    """The share of steps over which the rate rises."""
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    patience: int = 1
+    """Epochs without a lower validation loss before training stops."""
+    log_with: Literal["tensorboard", "wandb"] | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience")
+        require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
+        require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
+
+
+@dataclass
+class History:
+    """One loss per step and one validation loss per epoch."""
+
+    losses: list[float] = field(default_factory=list)
+    validation_losses: list[float] = field(default_factory=list)
+
+    @property
+    def epochs_since_best(self) -> int:
+        losses = self.validation_losses
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
+
+def require_tracker(name: str | None) -> None:
+    """Accelerate would pass over a tracker that is not installed in silence."""
+    require(name is None or find_spec(name) is not None, f"log_with: {name} is not installed; run `pip install {name}`")
+
+
+def rate_factor(step: int, steps: int, warmup: float) -> float:
+    """Linear up and down, with no step wasted at a rate of zero."""
+    rising = round(warmup * steps)
+    return (step + 1) / rising if step < rising else (steps - step) / (steps - rising)
+
+
+class _Objective(nn.Module):
+    """The summed loss of a batch's answers, as a module for accelerate to prepare."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        self.model = adapter.model
+        self._adapter = adapter
+
+    def forward(self, batch: Batch) -> Tensor:
+        logits = self._adapter.logits(batch.inputs, batch.answer_positions)
+        return cross_entropy(logits, batch.targets.to(logits.device), reduction="sum")
+
+
+@dataclass(kw_only=True)
+class TaskTrainer:
+    name: str
+    adapter: Adapter
+    update: Update
+    settings: Training
+    lr: float
+    seed: int
+    scratch: Scratch
+    logs: Path
+
+    def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
+        """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
+        settings = self.settings
+        steps = self._plan(rows)
+        steps_per_epoch = len(steps) // settings.epochs
+        optimiser = torch.optim.AdamW(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
+        history, best = self._resume(parameters, optimiser)
+        if settings.gradient_checkpointing:
+            self.adapter.model.activation_checkpointing_enable()
+            # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
+            self.adapter.model.disable_input_require_grads()
+        with self._accelerator() as accelerator:
+            objective, prepared = accelerator.prepare(_Objective(self.adapter), optimiser)
+            for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
+                if history.epochs_since_best >= settings.patience:
+                    notice(f"  stopping early after epoch {len(history.validation_losses)}")
+                    break
+                rate = self.lr * rate_factor(step, len(steps), settings.warmup)
+                optimiser.param_groups[0]["lr"] = rate
+                with seeded(derive_seed(self.seed, "step", step), self.adapter.device):
+                    loss = self._backward(accelerator, objective, steps[step])
+                norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
+                self._require_finite(loss + 0 * float(norm), f"at step {step + 1}")
+                prepared.step()
+                prepared.zero_grad()
+                history.losses.append(loss)
+                accelerator.log({f"{self.name}/loss": loss, f"{self.name}/lr": rate}, step=step)
+                if validation and (step + 1) % steps_per_epoch == 0:
+                    history.validation_losses.append(self._validate(validation))
+                    accelerator.log({f"{self.name}/validation_loss": history.validation_losses[-1]}, step=step)
+                    if history.epochs_since_best == 0:
+                        best = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
+                if self.scratch.is_due():
+                    self._snapshot(parameters, optimiser, history, best)
+        if best:
+            _assign(parameters, best)
+        return history
+
+    def _plan(self, rows: Sequence[Encoded]) -> list[list[Encoded]]:
+        size = self.settings.batch_size * self.settings.gradient_accumulation
+        steps = []
+        for epoch in range(self.settings.epochs):
+            order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
+            steps += [order[start : start + size] for start in range(0, len(order), size)]
+        return steps
+
+    def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> float:
+        # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
+        targets = sum(len(row.targets) for row in rows)
+        self.adapter.decoder_module.train()
+        losses = []
+        for start in range(0, len(rows), self.settings.batch_size):
+            with self.adapter.batch(rows[start : start + self.settings.batch_size]) as batch:
+                with self._autocast():
+                    loss = objective(batch) / targets + (self.update.penalty() if start == 0 else 0.0)
+                accelerator.backward(loss)
+            losses.append(loss.detach())
+        self.adapter.decoder_module.eval()
+        return float(sum(losses))
+
+    def _validate(self, rows: Sequence[Encoded]) -> float:
+        total = 0.0
+        for group in progress(plan_passes(rows), "validating"):
+            with self._autocast():
+                total += sum(answer_losses(self.adapter, [rows[index] for index in group]))
+        self._require_finite(total, "on the validation rows")
+        return total / sum(len(row.targets) for row in rows)
+
+    def _autocast(self) -> torch.autocast:
+        """Trained weights are fp32 even in a bf16 model. Accelerate's own setting is fixed for a whole process."""
+        return torch.autocast(self.adapter.device.type, torch.bfloat16, enabled=self.adapter.dtype == torch.bfloat16)
+
+    def _require_finite(self, loss: float, when: str) -> None:
+        if not math.isfinite(loss):
+            raise ParspError(
+                f"task '{self.name}': the loss became NaN or infinite {when}. Every finished task is intact. "
+                f"Try a learning rate below {self.lr:g}."
+            )
+
+    @contextmanager
+    def _accelerator(self) -> Iterator[Accelerator]:
+        require_tracker(self.settings.log_with)
+        accelerator = Accelerator(device_placement=False, log_with=self.settings.log_with, project_dir=self.logs)
+        if self.settings.log_with:
+            accelerator.init_trackers("parsp")
+        try:
+            yield accelerator
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+
+    def _snapshot(
+        self, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer, history: History, best: list[Tensor]
+    ) -> None:
+        tensors = {f"parameter/{index}": parameter for index, parameter in enumerate(parameters)}
+        state = optimiser.state_dict()["state"]
+        moments = {f"{name}/{index}": value for index in state for name, value in state[index].items()}
+        kept = {f"best/{index}": tensor for index, tensor in enumerate(best)}
+        self.scratch.put("training", asdict(history), {**tensors, **moments, **kept})
+
+    def _resume(self, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer) -> tuple[History, list[Tensor]]:
+        found = self.scratch.get("training")
+        if found is None:
+            return History(), []
+        history, tensors = History(**found[0]), found[1]
+        notice(f"  resuming after step {len(history.losses)}")
+        indices = range(len(parameters))
+        _assign(parameters, [tensors.pop(f"parameter/{index}") for index in indices])
+        best = [tensors.pop(f"best/{index}") for index in indices if f"best/{index}" in tensors]
+        state: dict[int, dict[str, Any]] = {}
+        for key, value in tensors.items():
+            name, index = key.split("/")
+            state.setdefault(int(index), {})[name] = value
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+        return history, best
+
+
+@torch.no_grad()
+def _assign(parameters: list[nn.Parameter], values: list[Tensor]) -> None:
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.copy_(value)
