@@ -12,6 +12,10 @@ class ParspError(Exception):
     """Something the user can put right. The command line prints it alone and exits with status 2."""
 
 
+class ModelError(ParspError):
+    """A model cannot be served, or its adapter does not fit it. For `parsp check` this is a result: exit status 1."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Word an unknown name, with the nearest known one or else all of them."""
     names = sorted(known)

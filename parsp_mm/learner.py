@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -159,10 +160,12 @@ class Learner:
 
     def save(self, folder: str | Path) -> None:
         """Store the run with its report: in a new folder, or in the one it was loaded from or last saved to."""
-        from parsp_mm.report.pages import write_run_report
-
         self._teacher.run.commit(Path(folder))
-        write_run_report(self._teacher.run)
+        # A bare image with only torch and transformers can still train and store a run.
+        if find_spec("matplotlib"):
+            from parsp_mm.report.pages import write_run_report
+
+            write_run_report(self._teacher.run)
 
     def export(self, folder: str | Path) -> None:
         """A plain checkpoint with its processor."""

@@ -64,7 +64,12 @@ class Task:
     def digests(self) -> dict[str, str]:
         """Read and check everything, and identify each split's content."""
         metrics.get(self.metric)
-        return {split: self.digest(split) for split in SPLITS if self.rows(split)}
+        found = {split: self.digest(split) for split in SPLITS if self.rows(split)}
+        require(
+            "validation" not in found or found["validation"] != found.get("test"),
+            f"task '{self.name}': its validation rows are its test rows, and early stopping must never see those",
+        )
+        return found
 
     def digest(self, split: str) -> str:
         return digest([row.to_dict() for row in self.rows(split)])

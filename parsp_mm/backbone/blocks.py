@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 Kind = Literal["ffn", "attention"]
-KINDS: tuple[Kind, Kind] = ("ffn", "attention")
 
 
 @dataclass(frozen=True, eq=False)

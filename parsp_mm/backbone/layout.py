@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from parsp_mm.backbone.blocks import Block, Feed, Matrix, Weight
-from parsp_mm.errors import ParspError
+from parsp_mm.errors import ModelError
 
 if TYPE_CHECKING:
     from parsp_mm.backbone.adapter import Adapter
 
 
-class AdapterError(ParspError):
+class AdapterError(ModelError):
     """An adapter does not fit its model."""
 
     def __init__(self, fields: str, problem: str, place: nn.Module) -> None:

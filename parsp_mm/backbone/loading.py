@@ -14,7 +14,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.layout import AdapterError
-from parsp_mm.errors import ParspError, first_line, require, unknown
+from parsp_mm.console import console
+from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
 from parsp_mm.hashing import digest
 from parsp_mm.registry import adapters
 
@@ -44,7 +45,7 @@ def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
     family = config.model_type
     if quantisation := getattr(config, "quantization_config", None):
         kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else type(quantisation).__name__
-        raise ParspError(
+        raise ModelError(
             f"this '{family}' checkpoint is quantised ({kind}). An update cannot be merged into quantised weights "
             "without breaking its constraints: use the unquantised checkpoint."
         )
@@ -60,13 +61,11 @@ def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
 def _require_causal(config: Any) -> None:
     family = config.model_type
     if getattr(config, "is_encoder_decoder", False):
-        raise ParspError(f"'{family}' is an encoder-decoder model; only decoder-only models can be trained")
+        raise ModelError(f"'{family}' is an encoder-decoder model; only decoder-only models can be trained")
     if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
-        raise ParspError(f"'{family}' is an encoder-only model: it cannot generate answers, so it cannot be trained")
-    require(
-        family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        f"'{family}' is not a causal language model, and no adapter is registered for it (see `parsp adapters`)",
-    )
+        raise ModelError(f"'{family}' is an encoder-only model: it cannot generate answers, so it cannot be trained")
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ModelError(f"'{family}' is not a causal language model, and has no adapter (see `parsp adapters`)")
 
 
 def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: Any) -> Adapter:
@@ -82,8 +81,8 @@ def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: 
         raise unregistered(model.config, error) from error
 
 
-def unregistered(config: Any, error: ParspError) -> ParspError:
-    return ParspError(
+def unregistered(config: Any, error: ParspError) -> ModelError:
+    return ModelError(
         f"no adapter is registered for model type '{config.model_type}', and it does not have the standard layout, "
         f"so it needs one (docs/backbones.md). {error}"
     )
@@ -95,6 +94,19 @@ def _loading(name: str, part: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """In a log, transformers' bar is a line of noise."""
+    hide = not console.is_terminal and transformers.logging.is_progress_bar_enabled()
+    if hide:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers.logging.enable_progress_bar()
 
 
 def load_skeleton(
@@ -119,7 +131,7 @@ def load_skeleton(
 
 def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
     place = choose_device(device)
-    with _loading(name, "weights"):
+    with _loading(name, "weights"), _without_bars():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
             name,

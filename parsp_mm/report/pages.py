@@ -1,2 +1,92 @@
-def write_run_report(run):
-    pass
+"""Write a report: one self-contained page, with its figures and tables as files beside it."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib import rc_context
+
+from parsp_mm.console import notice
+from parsp_mm.errors import first_line, require
+from parsp_mm.registry import sections as added_sections
+from parsp_mm.report.figures import STYLE
+from parsp_mm.report.run_sections import FOLLOWING, LEADING
+from parsp_mm.report.section import Section
+from parsp_mm.report.summary import SUMMARIES
+from parsp_mm.report.tables import is_numeric, shown, to_csv, to_markdown
+from parsp_mm.runs.files import file_name, replacing, write_text
+from parsp_mm.runs.folder import RunFolder, holds_run
+
+PAGE = "report.html"
+MEANINGS = {"AP": "mean score when learned", "FP": "mean score at the end", "Forget": "what was lost in between"}
+
+
+def write_run_report(run: RunFolder) -> None:
+    assert run.path is not None
+    record, results = run.record, run.results
+    with rc_context(STYLE):
+        sections = [*(build(run) for build in LEADING), *_added(run), *(build(run) for build in FOLLOWING)]
+        _write(
+            run.path,
+            title=f"{record.label or results['method']} on {Path(record.setup.model).name or 'a model'}",
+            subtitle=" → ".join(results["tasks"]) or "No task has been learned yet.",
+            headlines={name: (shown(results[key]) or "n/a", MEANINGS[name]) for name, key in SUMMARIES.items()},
+            sections=[section for section in sections if section],
+        )
+
+
+def write_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> list[Section]:
+    # Here, so that one run's report does not need scipy.
+    from parsp_mm.report.comparison import comparison_sections
+
+    require(not holds_run(folder), f"{folder} holds a run, whose report would be replaced; choose another folder")
+    models = dict.fromkeys(Path(run.record.setup.model).name for run in runs)
+    with rc_context(STYLE):
+        sections = comparison_sections(runs, against)
+        _write(folder, title=f"{len(runs)} runs compared", subtitle=", ".join(models), headlines={}, sections=sections)
+    return sections
+
+
+def _added(run: RunFolder) -> list[Section | None]:
+    found = []
+    for name, build in added_sections.entries().items():
+        try:
+            found.append(build(run))
+        except Exception as error:  # A plug-in's fault must not cost a finished run its report.
+            notice(f"The report's section '{name}' failed: {type(error).__name__}: {first_line(error)}")
+    return found
+
+
+def _write(
+    folder: Path, *, title: str, subtitle: str, headlines: Mapping[str, tuple[str, str]], sections: Sequence[Section]
+) -> None:
+    images = {}
+    for section in sections:
+        for name, figure in section.figures.items():
+            picture = io.BytesIO()
+            with warnings.catch_warnings():
+                # The tables show a name in any script; a figure has only its one font.
+                warnings.filterwarnings("ignore", "Glyph")
+                figure.savefig(picture, format="png")
+            with replacing(folder / "figures" / f"{file_name(name)}.png") as partial:
+                partial.write_bytes(picture.getvalue())
+            images[figure] = base64.b64encode(picture.getvalue()).decode()
+        for table in section.tables:
+            stem = folder / "tables" / file_name(table.name)
+            # The byte order mark tells Excel that this is UTF-8.
+            write_text(Path(f"{stem}.csv"), to_csv(table), "utf-8-sig")
+            write_text(Path(f"{stem}.md"), to_markdown(table))
+    environment = Environment(loader=PackageLoader("parsp_mm.report", "."), autoescape=True, undefined=StrictUndefined)
+    page = environment.get_template("page.html.jinja").render(
+        title=title,
+        subtitle=subtitle,
+        headlines=headlines,
+        sections=sections,
+        images=images,
+        shown=shown,
+        is_numeric=is_numeric,
+    )
+    write_text(folder / PAGE, page)

@@ -17,7 +17,8 @@ class Table:
     columns: Sequence[str]
     rows: list[list[Cell]]
     """Text always stays text, whatever it looks like. None is an empty cell."""
-    caption: str = ""
+    folded_under: str = ""
+    """If given, the page shows the table only when this line is clicked."""
 
 
 @dataclass

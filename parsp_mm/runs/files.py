@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from parsp_mm.errors import ParspError, first_line
+from parsp_mm.hashing import digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,3 +78,9 @@ def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, str]]:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_name(name: str) -> str:
+    """Safe on any file system, and different for different names."""
+    plain = re.sub(r"[^a-z0-9_=.-]+", "-", name.lower()).strip(".-")[:80]
+    return name if plain == name else f"{plain}-{digest(name)[:6]}".lstrip("-")

@@ -10,8 +10,8 @@ from parsp_mm.console import notice
 from parsp_mm.errors import ParspError, require, unknown
 from parsp_mm.runs.config import Config, parse_config, typed
 from parsp_mm.runs.config_file import assign, find_config, read_config
+from parsp_mm.runs.files import file_name
 from parsp_mm.runs.folder import RunFolder, holds_run, locked, runs_in_grid
-from parsp_mm.runs.scoring import file_name
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.stream import check_config, run_stream
 from parsp_mm.runs.workspace import Workspace

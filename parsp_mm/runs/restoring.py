@@ -42,6 +42,15 @@ def stage_after(run: RunFolder, task: str | None) -> int:
     return names.index(task) + 1
 
 
+def load_after(folder: Path, task: str | None, model: str | None, device: str, trust_code: bool) -> Adapter:
+    """The model as it was after a task, by default the last."""
+    run = RunFolder.open(folder)
+    stage = stage_after(run, task)
+    adapter = load_base(run, model, device, trust_code)
+    apply_updates(run, adapter, stage)
+    return adapter
+
+
 def apply_updates(run: RunFolder, adapter: Adapter, stage: int) -> None:
     for earlier in range(1, stage + 1):
         merge(adapter.weights, from_tensors(run.tensors(update_file(earlier))))

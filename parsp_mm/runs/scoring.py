@@ -1,6 +1,5 @@
 """Score the tasks and anchors that a run knows, and enter the scores in its record."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,7 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.console import notice
 from parsp_mm.errors import ParspError, require
 from parsp_mm.evaluation import mean_score, score_rows
-from parsp_mm.hashing import digest
+from parsp_mm.runs.files import file_name
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry
 from parsp_mm.runs.scratch import Scratch
@@ -54,9 +53,3 @@ class Scorer:
             return None
         self.known[entry.name] = task
         return task
-
-
-def file_name(name: str) -> str:
-    """Safe on any file system, and different for different names."""
-    plain = re.sub(r"[^a-z0-9_=.-]+", "-", name.lower()).strip(".-")[:80]
-    return name if plain == name else f"{plain}-{digest(name)[:6]}".lstrip("-")

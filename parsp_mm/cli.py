@@ -1,0 +1,234 @@
+"""The command line. Results go to standard output, progress to standard error.
+
+Commands import what they need when they run, so that `--help` and `parsp data` never wait for torch.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from parsp_mm.console import notice
+from parsp_mm.errors import ParspError, require
+
+if TYPE_CHECKING:
+    from parsp_mm.task import Task
+
+app = typer.Typer(
+    help="Teach a pretrained model one task after another without forgetting.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Model = Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on.")]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Run the Python files that the run folder names.")]
+Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, or a registered metric.")]
+Format = Annotated[str | None, typer.Option("--format", help="A native layout, such as cl-benchmark or mmlu.")]
+TaskKeys = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any key of a task, such as columns.prompt=text.")
+]
+
+
+@app.command()
+def run(
+    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a packaged config.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, such as method.lr=3e-4.")
+    ] = None,
+) -> None:
+    """Learn a config's stream of tasks, or run its grid."""
+    from parsp_mm.report.terminal import print_comparison, print_run
+    from parsp_mm.runs.grid import plan_runs, run_cells
+
+    cells = plan_runs(config, assignments or [])
+    runs = run_cells(cells, out)
+    if cells[0].folder:
+        print_comparison(runs, out)
+    else:
+        print_run(runs[0], out)
+    if notes := cells[0].config.notes:
+        print(f"\n{notes.replace('{out}', str(out)).rstrip()}")
+
+
+@app.command()
+def learn(
+    folder: Run,
+    name: Annotated[str, typer.Option(help="The new task's name.")],
+    train: Annotated[str, typer.Option(metavar="FILE")],
+    test: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    validation: Annotated[str | None, typer.Option(metavar="FILE", help="Rows for early stopping.")] = None,
+    metric: Metric = None,
+    layout: Format = None,
+    assignments: TaskKeys = None,
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
+) -> None:
+    """Add one task to a stored run. No old data is needed."""
+    task = _task(assignments, name=name, train=train, test=test, validation=validation, metric=metric, format=layout)
+    from parsp_mm.report.terminal import print_run
+    from parsp_mm.runs.stream import learn_task
+
+    print_run(learn_task(folder, task, model=model, device=device, trust_code=trust_code), folder)
+
+
+@app.command("eval")
+def evaluate(
+    folder: Run,
+    test: Annotated[str, typer.Option(metavar="FILE")],
+    metric: Metric = None,
+    layout: Format = None,
+    assignments: TaskKeys = None,
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
+) -> None:
+    """Score a stored run on other rows."""
+    task = _task(assignments, name=Path(test).name, test=test, metric=metric, format=layout)
+    from parsp_mm.learner import Learner
+
+    score = Learner.load(folder, model=model, device=device, trust_code=trust_code).evaluate(task)
+    print(json.dumps({"metric": task.metric, "score": score, "rows": len(task.rows("test"))}))
+
+
+@app.command()
+def ask(
+    folder: Run,
+    prompt: str,
+    image: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
+    audio: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Also show all that the model reads.")] = False,
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
+) -> None:
+    """One answer from a stored run."""
+    from parsp_mm.data import Example
+    from parsp_mm.learner import Learner, teacher_of
+
+    learner = Learner.load(folder, model=model, device=device, trust_code=trust_code)
+    example = Example(prompt, image=image, audio=audio)
+    if show_prompt:
+        notice(teacher_of(learner).adapter.prompter.render(example))
+    print(learner.ask(example, max_new_tokens=max_new_tokens))
+
+
+@app.command()
+def audit(folder: Run, model: Model = None, device: Device = "auto", trust_code: Trust = False) -> None:
+    """Recompute a run's promises from what it stores. Exit status 1 if one is broken."""
+    from parsp_mm.report.tables import print_table
+    from parsp_mm.runs.audit import audit_run
+
+    found = audit_run(folder, model=model, device=device, trust_code=trust_code)
+    print_table(found.table)
+    for failure in found.failures:
+        print(f"FAILED {failure}")
+    if found.failures:
+        raise typer.Exit(1)
+    kept = f"Promises kept: {', '.join(found.promises)}." if found.promises else "This method makes no other promise."
+    print(f"PASSED The weights are the base plus the stored deltas. {kept}")
+
+
+@app.command()
+def export(
+    folder: Run,
+    out: Annotated[Path, typer.Argument(help="A new folder for the checkpoint.")],
+    after: Annotated[str | None, typer.Option(metavar="TASK", help="The model as it was after this task.")] = None,
+    model: Model = None,
+    trust_code: Trust = False,
+) -> None:
+    """Write a plain checkpoint with its processor."""
+    from parsp_mm.runs.exporting import export_model, require_free
+    from parsp_mm.runs.restoring import load_after
+
+    require_free(out)
+    export_model(load_after(folder, after, model, "cpu", trust_code), out)
+    print(out)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("comparison"),
+    against: Annotated[str | None, typer.Option(metavar="GROUP", help="What differences are taken from.")] = None,
+) -> None:
+    """Tables and plots of several runs side by side."""
+    from parsp_mm.report.terminal import print_comparison
+    from parsp_mm.runs.folder import RunFolder, runs_in_grid
+
+    paths = dict.fromkeys(path.resolve() for folder in folders for path in runs_in_grid(folder) or [folder])
+    print_comparison([RunFolder.open(path) for path in paths], out, against)
+
+
+@app.command()
+def adapters() -> None:
+    """List the registered adapters, and any plug-in that failed to import."""
+    from parsp_mm import registry
+    from parsp_mm.report.section import Table
+    from parsp_mm.report.tables import print_table
+
+    table = Table("adapters", ["model type", "adapter", "about"], [])
+    for name, entry in registry.adapters.entries().items():
+        table.rows.append([name, f"{entry.__module__}.{entry.__name__}", (entry.__doc__ or "").partition("\n")[0]])
+    table.rows += [[name, "failed to import", error] for name, error in registry.adapters.failures.items()]
+    print_table(table)
+
+
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    adapter: Annotated[str, typer.Option(help="auto, a registered name, or my_file.py:MyAdapter.")] = "auto",
+    device: Device = "auto",
+) -> None:
+    """Prove that an adapter fits a model. Exit status 1 if it does not."""
+    from parsp_mm.backbone.check import run_checks
+    from parsp_mm.errors import ModelError
+
+    try:
+        for claim in run_checks(model, None, adapter, device):
+            print(f"ok     {claim}", flush=True)
+    except ModelError as error:
+        print(f"FAILED {error}")
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def data(
+    file: Annotated[str, typer.Argument(help="A file or folder; with --set dataset=NAME, a split.")],
+    layout: Format = None,
+    assignments: TaskKeys = None,
+) -> None:
+    """Print the rows as they are understood, as JSON Lines. Loads no model."""
+    for example in _task(assignments, name=Path(file).name or "rows", train=file, format=layout).rows("train"):
+        print(json.dumps(example.to_dict(), ensure_ascii=False))
+
+
+def _task(assignments: list[str] | None, **given: str | None) -> "Task":
+    """A task from options, with its rows read and checked."""
+    from parsp_mm.runs.config import parse_task
+    from parsp_mm.runs.config_file import assign, parse_assignment
+
+    keys: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    for assignment in assignments or []:
+        keys = assign(keys, *parse_assignment(assignment))
+    task = parse_task(keys, "task", Path())
+    require(bool(task.digests()), "no file was named")
+    return task
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="parsp")
+    except ParspError as error:
+        notice(f"error: {error}")
+        sys.exit(2)

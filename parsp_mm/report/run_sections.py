@@ -1,0 +1,183 @@
+"""The sections of one run's report."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+
+from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
+from parsp_mm.report.section import Cell, Section, Table
+from parsp_mm.report.summary import metric_of, score_table, scored_anchors, stage_names
+from parsp_mm.runs.folder import RunFolder
+from parsp_mm.runs.record import Record
+from parsp_mm.runs.results import averaged_tasks
+
+UNIT_NAMES = {"ffn": "FFN neurons", "attention": "Attention heads"}
+SAMPLES_PER_TASK = 4
+LONGEST_SAMPLE = 300
+ANCHORS_PER_FIGURE = 3
+
+
+def scores(run: RunFolder) -> Section:
+    record = run.record
+    section = Section(
+        "Scores",
+        "Each row is the model after one more task, scored without being told which task a prompt is from.",
+        tables=[score_table(record)],
+    )
+    if tasks := [task for _, task in averaged_tasks(record)]:
+        stages, names = stage_names(record), [task.name for task in tasks]
+        figure, (left, right) = panels(2, max(3.4, 0.3 * len(stages)))
+        matrix = [[stage.get(name) for name in names] for stage in record.scores]
+        heatmap(left, "Score matrix", stages, names, matrix, top=None if tasks[0].is_loss else 100)
+        left.set(xlabel="scored on", ylabel="after learning")
+        curves = {name: [stage.get(name) for stage in record.scores[1:]] for name in names}
+        lines(right, "Forgetting curves", stages[1:], curves)
+        section.figures["scores"] = figure
+    return section
+
+
+def anchors(run: RunFolder) -> Section | None:
+    record = run.record
+    if not record.anchors:
+        return None
+    protected = ", ".join(anchor.name for anchor in record.anchors if anchor.protected) or "nothing"
+    section = Section("Anchors", f"Abilities that were never trained. Protected: {protected}.")
+    scored = scored_anchors(record)
+    for start in range(0, len(scored), ANCHORS_PER_FIGURE):
+        some = scored[start : start + ANCHORS_PER_FIGURE]
+        figure, axes = panels(len(some), 2.6)
+        for anchor, panel in zip(some, axes, strict=True):
+            title = f"{anchor.name}: {metric_of(anchor)} ({'lower' if anchor.is_loss else 'higher'} is better)"
+            series = {anchor.name: [stage.get(anchor.name) for stage in record.scores]}
+            lines(panel, title, stage_names(record), series, legend=False)
+        section.figures[f"anchors-{start // ANCHORS_PER_FIGURE + 1}" if start else "anchors"] = figure
+    return section
+
+
+def _layer_count(record: Record) -> int:
+    return 1 + max(int(key.partition(".")[0]) for key in record.base.units)
+
+
+def _units_by_task(record: Record, kind: str) -> dict[str, set[tuple[str, int]]]:
+    return {
+        task.name: {(key, unit) for key, units in task.region.items() if key.endswith(kind) for unit in units}
+        for task in record.tasks
+        if task.region
+    }
+
+
+def _share_by_layer(record: Record, kind: str, units: set[tuple[str, int]]) -> list[float | None]:
+    keys = [f"{layer}.{kind}" for layer in range(_layer_count(record))]
+    sizes = record.base.units
+    return [100 * sum(key == own for own, _ in units) / sizes[key] if key in sizes else None for key in keys]
+
+
+def regions(run: RunFolder) -> Section | None:
+    record = run.record
+    units = {kind: _units_by_task(record, kind) for kind in UNIT_NAMES}
+    if not (names := list(units["ffn"])):
+        return None
+    where, rows_of_layers = panels(2, 2 * (1.0 + 0.22 * len(names)), stacked=True)
+    overlap, squares = panels(2, max(2.8, 0.3 * len(names)))
+    table = Table("overlap", ["units", "task", *names], [], "Overlap of regions (intersection over union, %)")
+    for kind, by_layer, square in zip(UNIT_NAMES, rows_of_layers, squares, strict=True):
+        chosen = list(units[kind].values())
+        shares = [_share_by_layer(record, kind, some) for some in chosen]
+        heatmap(by_layer, f"{UNIT_NAMES[kind]} selected (% of the layer)", names, None, shares)
+        ious = [[100 * len(a & b) / len(a | b) if a | b else None for b in chosen] for a in chosen]
+        heatmap(square, f"{UNIT_NAMES[kind]} in common (IoU, %)", names, names, ious, top=100, colours="Purples")
+        table.rows += [[UNIT_NAMES[kind], name, *row] for name, row in zip(names, ious, strict=True)]
+    text = "The units that each task was allowed to change. Where regions overlap, only a null space keeps tasks apart."
+    return Section("Where each task lives", text, {"regions": where, "overlap": overlap}, [table])
+
+
+def capacity(run: RunFolder) -> Section | None:
+    record = run.record
+    maps: dict[str, dict[str, list[float | None]]] = {}
+    for kind in UNIT_NAMES:
+        used: set[tuple[str, int]] = set()
+        for name, units in _units_by_task(record, kind).items():
+            used |= units
+            free = [None if share is None else 100 - share for share in _share_by_layer(record, kind, used)]
+            maps.setdefault(f"{UNIT_NAMES[kind]} that no task has used (%)", {})[name] = free
+    table = Table("capacity", ["after", "layer", "input", "width", "free dimensions", "old energy covered (%)"], [])
+    for entry in (one for one in (*record.anchors, *record.tasks) if one.capacity):
+        covered: list[list[float]] = [[] for _ in range(_layer_count(record))]
+        for source, found in sorted(entry.capacity.items(), key=lambda item: int(item[0].partition(".")[0])):
+            layer, _, role = source.partition(".")
+            covered[int(layer)].append(100 * found["covered"])
+            table.rows.append([entry.name, int(layer), role, found["width"], found["free"], 100 * found["covered"]])
+        title = "Old energy inside the protected subspace (%)"
+        maps.setdefault(title, {})[entry.name] = [fmean(shares) if shares else None for shares in covered]
+    if not maps:
+        return None
+    figure, axes = panels(len(maps), sum(1.0 + 0.22 * len(rows) for rows in maps.values()), stacked=True)
+    for panel, (title, rows) in zip(axes, maps.items(), strict=True):
+        heatmap(panel, title, list(rows), None, list(rows.values()), top=100, colours="YlGn")
+    table.folded_under = "Free dimensions of every input"
+    text = "What is left for later tasks, after each one. Old energy outside the protected subspace can be disturbed."
+    return Section("Capacity", text, {"capacity": figure}, [table] if table.rows else [])
+
+
+def training(run: RunFolder) -> Section | None:
+    tasks = run.record.tasks
+    if not tasks:
+        return None
+    columns = ["task", "learning rate", "steps", "last loss", "best validation loss", "|delta|", "prompts cut"]
+    rows: list[list[Cell]] = [
+        [
+            task.name,
+            task.lr,
+            len(task.losses) or None,
+            task.losses[-1] if task.losses else None,
+            min(task.validation_losses, default=None),
+            task.delta_norm,
+            sum(task.cut_rows.values()),
+        ]
+        for task in tasks
+    ]
+    section = Section("Training", tables=[Table("training", columns, rows)])
+    if any(task.losses for task in tasks):
+        figure, (axes,) = panels(1, 2.5, stacked=True)
+        starts = [sum(len(task.losses) for task in tasks[:number]) for number in range(len(tasks))]
+        for number, (start, task) in enumerate(zip(starts, tasks, strict=True)):
+            axes.plot(range(start, start + len(task.losses)), task.losses, color=COLOURS[number % len(COLOURS)])
+        axes.set_xticks(starts, [task.name for task in tasks], ha="left")
+        axes.set(title="Training loss by step", ylim=(0, None))
+        axes.grid()
+        section.figures["training"] = figure
+    return section
+
+
+def samples(run: RunFolder) -> Section | None:
+    record = run.record
+    table = Table("samples", ["task", "prompt", "true answer", "at the start", "when learned", "at the end"], [])
+    for stage, task in enumerate(record.tasks, start=1):
+        learned = [] if task.is_loss else run.predictions(stage, task.name)
+        start, end = (run.predictions(at, task.name) for at in (0, len(record.tasks)))
+        # Up to half of the samples are answers that were lost, since those are what a reader looks for.
+        lost = [index for index, row in enumerate(learned) if end and end[index]["score"] < row["score"]]
+        spread = range(0, len(learned), math.ceil(len(learned) / SAMPLES_PER_TASK) or 1)
+        for index in list(dict.fromkeys([*lost[: SAMPLES_PER_TASK // 2], *spread]))[:SAMPLES_PER_TASK]:
+            prompt = learned[index]["prompt"]
+            prompt = prompt if len(prompt) <= LONGEST_SAMPLE else f"{prompt[:LONGEST_SAMPLE]} …"
+            answers = [rows[index]["prediction"] if rows else None for rows in (start, learned, end)]
+            table.rows.append([task.name, prompt, learned[index]["answer"], *answers])
+    text = (
+        "A few rows of each task, those it has since lost first. Every prediction is in the run's predictions folder."
+    )
+    return Section("Sample predictions", text, tables=[table]) if table.rows else None
+
+
+def settings(run: RunFolder) -> Section:
+    setup, tasks = run.record.setup, run.record.tasks
+    found = {"model": setup.model, "adapter": setup.adapter, "dtype": setup.dtype, "seed": setup.seed}
+    found |= {f"method.{key}": value for key, value in setup.method.items()}
+    found |= {f"training.{key}": value for key, value in setup.training.items()}
+    found |= tasks[-1].environment if tasks else {}
+    rows: list[list[Cell]] = [[key, str(value)] for key, value in found.items() if value is not None]
+    return Section("Settings", tables=[Table("settings", ["key", "value"], rows, "Every setting and version")])
+
+
+LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (scores, anchors)
+FOLLOWING: tuple[Callable[[RunFolder], Section | None], ...] = (regions, capacity, training, samples, settings)

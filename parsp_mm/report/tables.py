@@ -1,0 +1,59 @@
+"""A table as CSV, as Markdown and on the terminal. In each, text stays text."""
+
+import csv
+import io
+import re
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from parsp_mm.report.section import Cell, Table
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+WIDTH_IN_A_PIPE = 200
+
+
+def shown(cell: Cell) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, float):
+        return f"{cell:.1f}" if abs(cell) >= 10 else f"{cell:.2f}" if abs(cell) >= 1 or not cell else f"{cell:.2g}"
+    return str(cell)
+
+
+def is_numeric(table: Table, column: int) -> bool:
+    return not any(isinstance(row[column], str) for row in table.rows)
+
+
+def to_csv(table: Table) -> str:
+    def defused(cell: Cell) -> Cell:
+        # A spreadsheet would run it as a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(defused, row) for row in (table.columns, *table.rows))
+    return text.getvalue()
+
+
+def to_markdown(table: Table) -> str:
+    def escaped(cell: Cell) -> str:
+        text = " ".join(shown(cell).split()).replace("&", "&amp;").replace("<", "&lt;")
+        return re.sub(r"([\\`*_|\[\]~$])", r"\\\1", text)
+
+    rule = ["--:" if is_numeric(table, column) else "---" for column in range(len(table.columns))]
+    lines = [map(escaped, table.columns), rule, *(map(escaped, row) for row in table.rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def print_table(table: Table) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = WIDTH_IN_A_PIPE
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for column, name in enumerate(table.columns):
+        drawn.add_column(Text(name), justify="right" if is_numeric(table, column) else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(shown(cell)) for cell in row))
+    console.print(drawn)

@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+import tiny
+from parsp_mm import Example, Learner, Task
+from parsp_mm.protection.deltas import Delta, merged
+from parsp_mm.protection.promises import merge_and_measure
+from parsp_mm.protection.region import random_region, region_slices
+from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, attached
+
+IDS = torch.arange(3, 23)[None]
+
+
+def random_basis(width, rank=4):
+    return torch.linalg.qr(torch.randn(width, rank, generator=torch.Generator().manual_seed(width))).Q
+
+
+@pytest.mark.parametrize("memory", ["bounded", "dense"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_old_examples_that_are_wholly_remembered_keep_their_logits(family, memory):
+    def drift(null_space):
+        model = tiny.model(family, hidden_size=256, num_attention_heads=2)
+        method = {"sparsity": 0.5, "lr": 3e-3, "memory": memory, "memory_positions": None, "null_space": null_space}
+        learner = Learner(model, tiny.tokenizer(), method=method)
+        old = Task("old", [Example("red", "warm"), Example("the ship", "big")])
+        rows = [torch.tensor([row["input_ids"][:-1]]) for row in learner.encode(old)]
+        learner.protect(old)
+        with torch.no_grad():
+            before = [model(row).logits for row in rows]
+        new = tiny.task("animals", metric="nll")
+        assert learner.evaluate(new) > learner.learn(new)["animals"] + 1
+        with torch.no_grad():
+            return max(
+                float((model(row).logits - logits).abs().max()) for row, logits in zip(rows, before, strict=True)
+            )
+
+    assert drift(null_space=True) <= 1e-4
+    assert drift(null_space=False) > 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3"])
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+def test_no_optimiser_can_leave_the_region_or_the_null_space(family, optimiser):
+    adapter = tiny.adapter(family)
+    slices = region_slices(adapter, random_region(adapter, 0.4, 0))
+    bases = {part.matrix.key: random_basis(part.shape[1]) for part in slices}
+    before = {key: weight.values.clone() for key, weight in adapter.weights.items()}
+    update = ConstrainedUpdate(slices, bases)
+    with attached(adapter, update, 0):
+        stepper = optimiser(adapter.model.parameters(), lr=1e-2, weight_decay=0.5)
+        for _ in range(5):
+            adapter.model(IDS, labels=IDS).loss.backward()
+            stepper.step()
+            stepper.zero_grad()
+        unmerged, deltas = adapter.model(IDS).logits, update.deltas()
+    with merged(adapter.weights, deltas):
+        torch.testing.assert_close(adapter.model(IDS).logits, unmerged, atol=1e-4, rtol=0)
+    for part in slices:
+        moved = part.matrix.weight.values - before.pop(part.matrix.key)
+        inside = moved.index_select(part.axis, part.index)
+        assert moved.count_nonzero() == inside.count_nonzero() > 0
+        assert (inside @ bases[part.matrix.key]).norm() < 1e-4 * inside.norm()
+    assert all(torch.equal(values, adapter.weights[key].values) for key, values in before.items())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_papers_hooks_give_equation_5(family):
+    adapter = tiny.adapter(family)
+    slices = region_slices(adapter, random_region(adapter, 0.4, 0))
+    bases = {part.matrix.key: random_basis(part.matrix.columns) for part in slices}
+
+    def gradients():
+        adapter.model.zero_grad()
+        adapter.model(IDS, labels=IDS).loss.backward()
+        found = [part.matrix.weight.parameter.grad.clone() for part in slices]
+        return [gradient.T if family == "gpt2" else gradient for gradient in found]
+
+    raw = gradients()
+    with attached(adapter, RectifiedUpdate(adapter, slices, bases), 0):
+        rectified = gradients()
+    for part, gradient, found in zip(slices, raw, rectified, strict=True):
+        mask = torch.zeros_like(gradient).index_fill(part.axis, part.index, 1)
+        basis = bases[part.matrix.key]
+        torch.testing.assert_close(found, (gradient * mask) @ (torch.eye(len(basis)) - basis @ basis.T))
+
+
+def test_broken_promises_are_measured_by_how_much():
+    adapter = tiny.adapter()
+    values = torch.zeros(48, 80)
+    values[0, 0], values[0, 1] = 3.0, 4.0
+    delta = Delta(values=values, basis=torch.eye(80)[:, :1])
+    measured = merge_and_measure(adapter, {"1.mlp_out.0": delta}, {"1.ffn": [0]})
+    assert measured.entries_outside == 1
+    assert (measured.delta, measured.outside, measured.worst_leak) == pytest.approx((5, 4, 0.6))

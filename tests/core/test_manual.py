@@ -1,0 +1,43 @@
+"""The manual's examples run, and its reference names every key."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+from parsp_mm import Task, registry
+from parsp_mm.runs.config import Config
+from parsp_mm.runs.grid import Grid, plan_runs
+from parsp_mm.training import Training
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_the_python_examples_run(model_folder, tmp_path, monkeypatch, no_figures):
+    monkeypatch.chdir(tmp_path)
+    for one in (registry.methods, registry.metrics, registry.formats, registry.sections):
+        monkeypatch.setattr(one, "_entries", one.entries())
+    for name in ("tickets.csv", "tickets-test.csv", "orders.csv"):
+        Path(name).write_text(blocks("data.md", "csv")[0])
+    Path("arrows.txt").write_text("red -> warm\nblue -> cold\n")
+    code = "\n".join(blocks("python.md", "python")).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder))
+    exec(code, found := {"__name__": "__main__"})
+    assert found["learner"].results["tasks"] == ["tickets", "orders"]
+    assert "Answer lengths" in Path("runs/other/report.html").read_text()
+    assert Path("support-model/model.safetensors").exists()
+
+
+def test_the_config_examples_are_valid(tmp_path):
+    stream, grid = blocks("config.md", "yaml")
+    hub_task = "".join(f"  {line}\n" for line in blocks("data.md", "yaml")[0].splitlines())
+    (tmp_path / "config.yaml").write_text(f"{stream}{hub_task}  - {{name: orders, train: orders.csv}}\n{grid}")
+    assert len(plan_runs(str(tmp_path / "config.yaml"))) == 3 * 2 * 2 * 3
+
+
+def test_the_reference_names_every_key():
+    reference = (DOCS / "config.md").read_text()
+    keys = {key.name for kind in (Config, Task, Training, Grid, *registry.methods.entries().values()) for key in fields(kind)}
+    assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", reference)] == []
