@@ -109,7 +109,7 @@ def _match_columns(where: str, names: tuple[str, ...], columns: Mapping[str, str
     missing = "answer" if found["prompt"] else "prompt"
     require(
         _is_complete(found),
-        f"{where}: no column '{missing}' (found {listed}). Name yours with `columns`, or a native layout with `format`.",
+        f"{where}: no column '{missing}' (found {listed}). Name yours with `columns`, or a layout with `format`.",
     )
     return {field: candidates[0] for field, candidates in found.items() if candidates}
 

@@ -30,7 +30,7 @@ Model = Annotated[str | None, typer.Option(help="Where the base model is, if it 
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the Python files that the run folder names.")]
 Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, or a registered metric.")]
-Format = Annotated[str | None, typer.Option("--format", help="A native layout, such as cl-benchmark or mmlu.")]
+Format = Annotated[str | None, typer.Option("--format", help="A native layout; by default the file's ending decides.")]
 TaskKeys = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any key of a task, such as columns.prompt=text.")
 ]

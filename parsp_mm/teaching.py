@@ -216,8 +216,8 @@ class Teacher:
         rows = []
         for stage, entry in enumerate(self.record.tasks, start=1):
             if self.run.has(replay_file(stage)):
-                old = Task(**entry.settings | {"train": [Example(**row) for row in self.run.rows(replay_file(stage))]})
-                rows += self._encode(old, "train")
+                kept = [Example(**row) for row in self.run.rows(replay_file(stage))]
+                rows += self._encode(replace(Task(**entry.settings), train=kept), "train")
         return rows
 
     def _encode(self, task: Task, split: str) -> list[Encoded]:

@@ -183,7 +183,7 @@ class Adapter:
 
     @property
     def device(self) -> torch.device:
-        return self.head_module.weight.device
+        return torch.device(self.head_module.weight.device)
 
     @property
     def dtype_name(self) -> str:

@@ -6,13 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.layout import AdapterError
-from parsp_mm.backbone.layout_checks import agree
+from parsp_mm.backbone.layout_checks import agree, answer_logits
 from parsp_mm.backbone.loading import load_weights
 from parsp_mm.protection.deltas import merged, reverting
 from parsp_mm.protection.promises import LEAK_LIMIT, merge_and_measure
@@ -24,22 +23,19 @@ ANSWER_TOKENS = 4
 RANK = 16
 
 
-def _logits(adapter: Adapter, rows: Sequence[Encoded], *, plain: bool = False) -> Tensor:
-    with torch.no_grad(), adapter.batch(rows, plain=plain) as batch:
-        return adapter.logits(batch.inputs, batch.answer_positions)
-
-
 def can_share_prefixes(adapter: Adapter, rows: Sequence[Encoded]) -> bool:
     """Not if anything but attention mixes positions, or if attention does not go through transformers' interface."""
-    expected = _logits(adapter, rows, plain=True)
+    expected = answer_logits(adapter, rows, plain=True)
     try:
-        return agree(adapter, _logits(adapter, rows), expected)
+        return agree(adapter, answer_logits(adapter, rows), expected)
     except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
         return False
 
 
 def batched_equals_single(adapter: Adapter, rows: Sequence[Encoded]) -> None:
-    same = agree(adapter, _logits(adapter, rows), torch.cat([_logits(adapter, [row], plain=True) for row in rows]))
+    same = agree(
+        adapter, answer_logits(adapter, rows), torch.cat([answer_logits(adapter, [row], plain=True) for row in rows])
+    )
     # In bf16 a near tie can fall either way.
     if same and adapter.dtype == torch.float32:
         same = adapter.answer(rows, ANSWER_TOKENS) == [adapter.answer([row], ANSWER_TOKENS)[0] for row in rows]
@@ -83,11 +79,11 @@ def step_keeps_promises(adapter: Adapter, rows: Sequence[Encoded]) -> None:
 
 
 def merged_equals_unmerged(adapter: Adapter, rows: Sequence[Encoded]) -> None:
-    before = _logits(adapter, rows)
+    before = answer_logits(adapter, rows)
     with _after_one_step(adapter, rows) as update:
-        deltas, unmerged = update.deltas(), _logits(adapter, rows)
+        deltas, unmerged = update.deltas(), answer_logits(adapter, rows)
     with merged(adapter.weights, deltas, keep=False):
-        after = _logits(adapter, rows)
+        after = answer_logits(adapter, rows)
     # Against the step's effect in fp32, so that an update that is simply lost cannot pass.
     origin = before if adapter.dtype == torch.float32 else 0
     if not agree(adapter, after - origin, unmerged - origin, 10 * after if adapter.dtype == torch.float32 else None):
@@ -99,8 +95,8 @@ def saved_model_reloads(adapter: Adapter, rows: Sequence[Encoded]) -> None:
     with _after_one_step(adapter, rows) as update:
         deltas = update.deltas()
     with TemporaryDirectory() as folder, merged(adapter.weights, deltas, keep=False):
-        expected = _logits(adapter, rows, plain=True)
+        expected = answer_logits(adapter, rows, plain=True)
         adapter.save(Path(folder))
         model = load_weights(folder, adapter.auto_class, adapter.dtype_name, str(adapter.device))
-        if not agree(adapter, _logits(type(adapter)(model, adapter.processor), rows, plain=True), expected):
+        if not agree(adapter, answer_logits(type(adapter)(model, adapter.processor), rows, plain=True), expected):
             raise AdapterError("`auto_class`", "the saved model gives other logits when it is loaded", adapter.model)

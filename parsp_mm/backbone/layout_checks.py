@@ -9,7 +9,7 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.blocks import Block, Feed
 from parsp_mm.backbone.layout import AdapterError
-from parsp_mm.backbone.tracing import Trace, modules_to_trace, trace, unit_writes
+from parsp_mm.backbone.tracing import Trace, modules_to_trace, unit_writes
 from parsp_mm.protection.deltas import Delta, merged
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
@@ -36,20 +36,28 @@ def agree(adapter: Adapter, found: Tensor, expected: Tensor, rounded: Tensor | N
     return bool((found - expected).norm() <= allowed)
 
 
+def answer_logits(adapter: Adapter, rows: Sequence[Encoded], *, plain: bool = False) -> Tensor:
+    with torch.no_grad(), adapter.batch(rows, plain=plain) as batch:
+        return adapter.logits(batch.inputs, batch.answer_positions)
+
+
 def _observe(adapter: Adapter, row: Encoded, inputs: Iterable[nn.Module], outputs: Iterable[nn.Module] = ()) -> Trace:
     # The plain path: whether the shortcuts hold is only known later.
     with adapter.batch([row], plain=True) as batch:
-        return trace(adapter, batch, batch.answer_positions, inputs, outputs, with_logits=True)
+        found = Trace(len(row.targets))
+        found.record(adapter, batch, batch.answer_positions, inputs, outputs)
+    return found
 
 
 def lens_gives_logits(adapter: Adapter, rows: Sequence[Encoded]) -> None:
     last = adapter.layouts[-1].layer
-    found = _observe(adapter, rows[0], [], [last, adapter.final_norm_module])
+    found = _observe(adapter, rows[0], [], [last])
     if last not in found.outputs:
         raise AdapterError("`decoder` or `layers`", "the layers that they name never run", adapter.model)
     residual = found.outputs[last].to(adapter.device)
+    expected = answer_logits(adapter, rows[:1], plain=True)
     try:
-        fits = agree(adapter, adapter.lens().logits(residual).cpu(), found.logits)
+        fits = agree(adapter, adapter.lens().logits(residual), expected)
     except (RuntimeError, TypeError):
         fits = False
     if not fits:
@@ -93,13 +101,26 @@ def blocks_reach_residual(adapter: Adapter, rows: Sequence[Encoded]) -> None:
         middle = found.inputs.get(layout.module("mlp_norm") or layout.layer)
         if layout.routed_experts is not None:
             added["ffn"] = added.get("ffn", 0 * end) + found.outputs[layout.routed_experts]
+        spans = {"attention": (start, middle), "ffn": (middle, end)}
         if layout.field("mlp_norm") is None:
-            spans = [("ffn", start, end, sum(added.values(), 0 * end))]
-        else:
-            spans = [(kind, *((middle, end) if kind == "ffn" else (start, middle)), added[kind]) for kind in added]
-        for kind, before, after, addition in spans:
+            added = {"ffn": sum(added.values(), 0 * end)}
+        for kind, addition in added.items():
+            before, after = spans[kind]
             if before is None or after is None or not _adds(adapter, before, addition, after):
                 raise layout.error(RESIDUAL[kind], f"the {kind} block does not reach the residual stream as declared")
+    last = adapter.layouts[-1]
+    is_declared_parallel = last.field("mlp_norm") is None and len(last.blocks) == 2
+    if is_declared_parallel and not _runs_in_parallel(adapter, rows[0], *last.blocks):
+        raise last.error("`mlp_norm`", "the FFN reads the attention's output, so the residual is not parallel")
+
+
+def _runs_in_parallel(adapter: Adapter, row: Encoded, attention: Block, ffn: Block) -> bool:
+    """The sum is the same either way, but only a parallel FFN is deaf to the attention."""
+    reader = ffn.matrices[0].module
+    usual = _observe(adapter, row, [reader]).inputs[reader]
+    silence = Delta(values=-attention.output.weight.values.to(CPU, torch.float32))
+    with merged(adapter.weights, {attention.output.key: silence}, keep=False):
+        return agree(adapter, _observe(adapter, row, [reader]).inputs[reader], usual)
 
 
 def _adds(adapter: Adapter, before: Tensor, addition: Tensor, after: Tensor) -> bool:

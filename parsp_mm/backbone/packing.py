@@ -93,7 +93,8 @@ class TokenTree:
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:
     """[1, heads, tokens, width] -> [groups, heads, members, width]"""
-    return states[0].transpose(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    members = states[0].transpose(0, 1).index_select(0, index.flatten())
+    return members.view(*index.shape, *members.shape[1:]).transpose(1, 2)
 
 
 def _tree_attention(

@@ -16,42 +16,43 @@ from parsp_mm.backbone.lens import Norm
 
 @dataclass
 class Trace:
-    """Activations by module, as [positions, width] in fp32 on the CPU."""
+    """Activations by module, as [size, width] in fp32 on the CPU, filled in over one or more passes.
 
+    Each is allocated once. Small pieces kept from every pass would pin gigabytes of freed memory between them.
+    """
+
+    size: int
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
-    logits: Tensor = field(default_factory=lambda: torch.empty(0))
+    filled: int = 0
 
+    @torch.no_grad()
+    def record(
+        self,
+        adapter: Adapter,
+        batch: Batch,
+        positions: Tensor,
+        inputs: Iterable[nn.Module],
+        outputs: Iterable[nn.Module] = (),
+    ) -> None:
+        span = slice(self.filled, self.filled + len(positions))
 
-@torch.no_grad()
-def trace(
-    adapter: Adapter,
-    batch: Batch,
-    positions: Tensor,
-    inputs: Iterable[nn.Module],
-    outputs: Iterable[nn.Module] = (),
-    *,
-    with_logits: bool = False,
-) -> Trace:
-    found = Trace()
+        def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
+            tensor = states[0] if isinstance(states, tuple | list) else states
+            if module not in store:
+                store[module] = torch.empty(self.size, tensor.shape[-1], dtype=torch.float32)
+            store[module][span] = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
 
-    def pick(states: Any) -> Tensor:
-        tensor: Tensor = states[0] if isinstance(states, tuple | list) else states
-        return tensor.flatten(0, -2).index_select(0, positions.to(tensor.device)).to("cpu", torch.float32)
+        def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+            keep(self.inputs, module, args or list(named.values()))
 
-    def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        found.inputs[module] = pick(args or list(named.values()))
-
-    def keep_output(module: nn.Module, _: Any, output: Any) -> None:
-        found.outputs[module] = pick(output)
-
-    with ExitStack() as hooks:
-        for module in set(inputs):
-            hooks.enter_context(module.register_forward_pre_hook(keep_input, with_kwargs=True))
-        for module in set(outputs):
-            hooks.enter_context(module.register_forward_hook(keep_output))
-        found.logits = adapter.logits(batch.inputs, positions if with_logits else positions[:1]).cpu()
-    return found
+        with ExitStack() as hooks:
+            for module in set(inputs):
+                hooks.enter_context(module.register_forward_pre_hook(keep_input, with_kwargs=True))
+            for module in set(outputs):
+                hooks.enter_context(module.register_forward_hook(lambda at, _, output: keep(self.outputs, at, output)))
+            adapter.logits(batch.inputs, positions[:1])
+        self.filled = span.stop
 
 
 def modules_to_trace(blocks: Sequence[Block]) -> tuple[list[nn.Module], list[nn.Module]]:

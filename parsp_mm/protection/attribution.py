@@ -11,7 +11,7 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.backbone.blocks import Block
 from parsp_mm.backbone.lens import Lens
-from parsp_mm.backbone.tracing import Trace, Writes, modules_to_trace, trace, unit_writes
+from parsp_mm.backbone.tracing import Trace, Writes, modules_to_trace, unit_writes
 from parsp_mm.console import progress
 
 POSITIONS_PER_GRADIENT = 256
@@ -41,24 +41,20 @@ class Attribution:
     @classmethod
     def measure(cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1) -> "Attribution":
         scored = scored_targets(rows, targets_per_row)
-        traces, targets, weights = [], [], []
+        found, targets, weights = Trace(sum(map(len, scored))), [], []
         for group in progress(plan_passes(rows), "attributing"):
             wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
             with adapter.batch([rows[index] for index in group]) as batch:
-                traces.append(trace(adapter, batch, batch.locate(wanted), *modules_to_trace(adapter.blocks)))
+                found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(adapter.blocks))
             targets += [rows[index].targets[at] for index in group for at in scored[index]]
             weights += [1 / (len(scored[index]) * len(rows)) for index in group for _ in scored[index]]
-        joined = Trace(
-            {module: torch.cat([part.inputs.pop(module) for part in traces]) for module in list(traces[0].inputs)},
-            {module: torch.cat([part.outputs.pop(module) for part in traces]) for module in list(traces[0].outputs)},
-        )
         device = adapter.device
-        return cls(adapter.lens(), joined, torch.tensor(targets, device=device), torch.tensor(weights, device=device))
+        return cls(adapter.lens(), found, torch.tensor(targets, device=device), torch.tensor(weights, device=device))
 
     def screen(self, block: Block) -> Tensor:
         """Eq. 3 to first order for every unit, from one gradient through the lens."""
         writes = self._writes(block)
-        gradients = []
+        gradients: list[Tensor] = []
         for part in torch.arange(len(self.targets)).split(POSITIONS_PER_GRADIENT):
             with torch.enable_grad():
                 residual = writes.residual[part].requires_grad_()

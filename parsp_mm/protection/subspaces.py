@@ -1,9 +1,9 @@
 """What is remembered of old tasks: per input, their uncentred covariance or a bounded factor of it."""
 
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -12,14 +12,14 @@ from torch.nn.functional import normalize
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
-from parsp_mm.backbone.tracing import trace
+from parsp_mm.backbone.tracing import Trace
 from parsp_mm.console import progress
 from parsp_mm.errors import require
 from parsp_mm.hashing import sample
 
 POSITIONS_PER_FOLD = 4096
 # Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
-NOISE = {"bounded": 1e-6, "dense": 3e-4}
+NOISE = 1e-6
 
 
 def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
@@ -30,7 +30,7 @@ def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
     joined = torch.cat([factor, vectors.T], dim=1)
     if joined.shape[1] <= joined.shape[0]:
         _, right = torch.linalg.eigh(joined.T @ joined)
-        return joined @ right[:, -keep:].flip(1)
+        return torch.mm(joined, right[:, -keep:].flip(1))
     # Squaring halves the digits, and here no product with the data restores them.
     joined = joined.double()
     energies, left = torch.linalg.eigh(joined @ joined.T)
@@ -86,21 +86,19 @@ class Subspaces:
         wanted = sample_positions(rows, self.positions, seed)
         total = sum(map(len, wanted))
         tensors = dict(self.tensors)
-        waiting: dict[str, list[Tensor]] = defaultdict(list)
-        count = 0
-        for group in progress(passes := plan_passes(rows), "remembering"):
-            if used := [index for index in group if wanted[index]]:
-                with adapter.batch([rows[index] for index in used]) as batch:
-                    positions = batch.locate([wanted[index] for index in used])
-                    found = trace(adapter, batch, positions, readers.values())
-                count += len(positions)
+        passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
+        counts = [sum(len(wanted[index]) for index in group) for group in passes]
+        found = Trace(0)
+        for number, group in enumerate(progress(passes, "remembering")):
+            if found.filled == found.size:
+                fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
+                found = Trace(max(fitting, default=counts[number]))
+            with adapter.batch([rows[index] for index in group]) as batch:
+                found.record(adapter, batch, batch.locate([wanted[index] for index in group]), readers.values())
+            if found.filled == found.size:
                 for source, module in readers.items():
                     # Unit length, or a few huge activations own the spectrum; and every task has energy 1 in all.
-                    waiting[source].append(normalize(found.inputs.pop(module), dim=1) / total**0.5)
-            if count >= POSITIONS_PER_FOLD or group is passes[-1]:
-                for source in list(waiting):
-                    self._add(tensors, source, torch.cat(waiting.pop(source)), adapter.device)
-                count = 0
+                    self._add(tensors, source, normalize(found.inputs.pop(module), dim=1) / total**0.5, adapter.device)
         return replace(self, tensors=tensors)
 
     def basis(self, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
@@ -134,7 +132,7 @@ class Subspaces:
         return report
 
     def _ranks(self, values: Tensor, width: int, rank: int, max_share: float) -> tuple[int, int]:
-        wanted = min(rank, int((values > NOISE[self.form] * values.max()).sum()))
+        wanted = min(rank, int((values > NOISE * values.max()).sum()))
         return wanted, min(wanted, max(1, int(max_share * width)))
 
     def _add(self, tensors: dict[str, Tensor], source: str, vectors: Tensor, device: torch.device) -> None:
@@ -146,7 +144,11 @@ class Subspaces:
         old = tensors.get(f"{source}.moment", torch.zeros(width, width if self.form == "dense" else 0))
         # Apple's GPUs have neither fp64 nor eigh.
         old, vectors = (tensor.to(device) if device.type == "cuda" else tensor for tensor in (old, vectors))
-        new = old.addmm(vectors.T, vectors) if self.form == "dense" else fold(old, vectors, self.keep)
+        if self.form == "dense":
+            # In fp32, squaring would drown the weaker directions.
+            new = old.double().addmm(vectors.T.double(), vectors.double())
+        else:
+            new = fold(old, vectors, self.keep)
         tensors[f"{source}.moment"] = new.cpu().contiguous()
 
 

@@ -54,7 +54,7 @@ def attached(adapter: Adapter, update: Update, seed: int) -> Iterator[list[nn.Pa
     """Freeze the model and put the update on it. However the block ends, the model is a plain one afterwards."""
     model = adapter.model
     was_trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    was_checkpointing = model.is_activation_checkpointing
+    was_checkpointing, had = model.is_activation_checkpointing, set(vars(model))
     with ExitStack() as undo:
         for parameter, flag in was_trainable:
             undo.callback(parameter.requires_grad_, flag)
@@ -66,6 +66,9 @@ def attached(adapter: Adapter, update: Update, seed: int) -> Iterator[list[nn.Pa
             yield parameters
         finally:
             model.eval()
+            # A mixed-precision trainer leaves its wrapper on the model's forward.
+            for name in {"forward", "_original_forward"} & (vars(model).keys() - had):
+                delattr(model, name)
             if model.is_activation_checkpointing and not was_checkpointing:
                 model.activation_checkpointing_disable()
                 model.disable_input_require_grads()

@@ -103,13 +103,15 @@ def _overview(groups: Groups) -> Figure:
             for name, group in groups.items()
         }
 
-    anchor = next(iter(_anchor_titles(runs).items()), None)
-    figure, axes = panels(3 if anchor else 2, max(3.2, 1.2 + 0.25 * len(groups)))
+    plots = {}
+    # Under `scoring: ends` there is no curve to draw between the first task and the last.
+    if all(_mean_so_far(run, stage) is not None for run in runs for stage in range(1, len(run.record.tasks))):
+        plots["Mean of the tasks so far"] = stages[1:], {name: at[1:] for name, at in curves(_mean_so_far).items()}
+    if anchor := next(iter(_anchor_titles(runs).items()), None):
+        plots[f"Anchor: {anchor[1]}"] = stages, curves(lambda run, stage: run.record.scores[stage].get(anchor[0]))
+    figure, axes = panels(1 + len(plots), max(3.2, 1.2 + 0.25 * len(groups)))
     ap, fp = ([mean_and_spread(run.results[key] for run in one)[0] for one in groups.values()] for key in ("ap", "fp"))
     dumbbells(axes[0], "Learned (AP ○) and kept (FP ●)", list(groups), ap, fp)
-    so_far = {name: curve[1:] for name, curve in curves(_mean_so_far).items()}
-    lines(axes[1], "Mean of the tasks so far", stages[1:], so_far, legend=False)
-    if anchor:
-        scores = curves(lambda run, stage: run.record.scores[stage].get(anchor[0]))
-        lines(axes[2], f"Anchor: {anchor[1]}", stages, scores, legend=False)
+    for panel, (title, (names, series)) in zip(axes[1:], plots.items(), strict=True):
+        lines(panel, title, names, series, legend=False)
     return figure

@@ -17,6 +17,7 @@ Series = Sequence[float | None]
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 MARKERS = "os^Dv"
 LARGEST_ANNOTATED = 10
+CHARACTERS_PER_INCH = 10
 
 STYLE: Any = {
     "text.parse_math": False,  # Task names are users' text.
@@ -40,8 +41,9 @@ def panels(count: int, height: float, *, stacked: bool = False) -> tuple[Figure,
 
 
 def _name_ticks(axes: Axes, names: Sequence[str]) -> None:
-    is_crowded = max(map(len, names), default=0) * len(names) > 30
-    axes.set_xticks(range(len(names)), names, **({"rotation": 30, "ha": "right"} if is_crowded else {}))
+    inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
+    is_crowded = max(map(len, names), default=0) * len(names) > CHARACTERS_PER_INCH * inches
+    axes.set_xticks(range(len(names)), names, rotation=30 * is_crowded, ha="right" if is_crowded else "center")
 
 
 def lines(axes: Axes, title: str, stages: Sequence[str], series: Mapping[str, Series], *, legend: bool = True) -> None:
@@ -69,12 +71,14 @@ def heatmap(
     *,
     top: float | None = None,
     colours: str = "Blues",
+    from_zero: bool = True,
 ) -> None:
     """Without names, the columns are layers, and a colour bar takes the place of numbers in the cells."""
     grid = np.array(values, dtype=float)
     top = top or max(float(np.nan_to_num(grid).max()), 1e-9)
+    bottom = 0 if from_zero else min(0.9 * top, float(np.nan_to_num(grid, nan=top).min()))
     palette = colormaps[colours].with_extremes(bad="#f1f2f4")
-    image = axes.imshow(np.ma.masked_invalid(grid), cmap=palette, vmin=0, vmax=top, aspect="auto")
+    image = axes.imshow(np.ma.masked_invalid(grid), cmap=palette, vmin=bottom, vmax=top, aspect="auto")
     axes.set_yticks(range(len(rows)), rows)
     axes.set_title(title)
     axes.spines[:].set_visible(False)

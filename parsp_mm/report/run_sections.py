@@ -12,8 +12,8 @@ from parsp_mm.runs.record import Record
 from parsp_mm.runs.results import averaged_tasks
 
 UNIT_NAMES = {"ffn": "FFN neurons", "attention": "Attention heads"}
-SAMPLES_PER_TASK = 4
-LONGEST_SAMPLE = 300
+SAMPLES_PER_TASK = 3
+LONGEST_SAMPLE = 140
 ANCHORS_PER_FIGURE = 3
 
 
@@ -113,7 +113,7 @@ def capacity(run: RunFolder) -> Section | None:
         return None
     figure, axes = panels(len(maps), sum(1.0 + 0.22 * len(rows) for rows in maps.values()), stacked=True)
     for panel, (title, rows) in zip(axes, maps.items(), strict=True):
-        heatmap(panel, title, list(rows), None, list(rows.values()), top=100, colours="YlGn")
+        heatmap(panel, title, list(rows), None, list(rows.values()), top=100, colours="YlGn", from_zero=False)
     table.folded_under = "Free dimensions of every input"
     text = "What is left for later tasks, after each one. Old energy outside the protected subspace can be disturbed."
     return Section("Capacity", text, {"capacity": figure}, [table] if table.rows else [])
@@ -155,17 +155,15 @@ def samples(run: RunFolder) -> Section | None:
     for stage, task in enumerate(record.tasks, start=1):
         learned = [] if task.is_loss else run.predictions(stage, task.name)
         start, end = (run.predictions(at, task.name) for at in (0, len(record.tasks)))
-        # Up to half of the samples are answers that were lost, since those are what a reader looks for.
+        # An answer that was lost comes first, since that is what a reader looks for.
         lost = [index for index, row in enumerate(learned) if end and end[index]["score"] < row["score"]]
         spread = range(0, len(learned), math.ceil(len(learned) / SAMPLES_PER_TASK) or 1)
-        for index in list(dict.fromkeys([*lost[: SAMPLES_PER_TASK // 2], *spread]))[:SAMPLES_PER_TASK]:
-            prompt = learned[index]["prompt"]
+        for index in list(dict.fromkeys([*lost[:1], *spread]))[:SAMPLES_PER_TASK]:
+            prompt = " ".join(learned[index]["prompt"].split())
             prompt = prompt if len(prompt) <= LONGEST_SAMPLE else f"{prompt[:LONGEST_SAMPLE]} …"
             answers = [rows[index]["prediction"] if rows else None for rows in (start, learned, end)]
             table.rows.append([task.name, prompt, learned[index]["answer"], *answers])
-    text = (
-        "A few rows of each task, those it has since lost first. Every prediction is in the run's predictions folder."
-    )
+    text = "A few rows of each task, led by one that was lost, if any was. The predictions folder has them all."
     return Section("Sample predictions", text, tables=[table]) if table.rows else None
 
 

@@ -55,10 +55,8 @@ def find_config(name: str) -> Path:
 
 def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    raw = _parse(text or "")
-    if not isinstance(raw, dict):
-        raise ParspError("expected keys such as `model` and `tasks`")
-    raw = _expand(raw)
+    raw: dict[str, Any] = _expand(_parse(text or ""))
+    require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
     if isinstance(raw.get("method"), str):
         raw["method"] = {"name": raw["method"]}
     pairs = [parse_assignment(assignment) for assignment in assignments]

@@ -93,7 +93,7 @@ class Record:
             stored["format"] <= FORMAT,
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
-        parts = {
+        parts: dict[str, Any] = {
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],

@@ -33,7 +33,7 @@ class Scorer:
     def score_again(self, entries: list[Entry], workspace: Workspace, scratch: Scratch) -> dict[str, Scored | None]:
         """None for a task whose test rows are gone or changed: a score on other rows would not be comparable."""
         found = {entry.name: self._find(entry) for entry in entries if "test" in entry.digests}
-        return {name: task and self.score(task, workspace, scratch) for name, task in found.items()}
+        return {name: self.score(task, workspace, scratch) if task else None for name, task in found.items()}
 
     def enter(self, stage: int, name: str, scored: Scored | None) -> None:
         record = self.run.record

@@ -20,7 +20,10 @@ SECONDS_BETWEEN_SAVES = 60.0
 
 
 class Scratch:
-    """Entries are named by a digest of all that they depend on, so a stale one is never found. No folder: no keeping."""
+    """Entries are named by a digest of all that they depend on, so a stale one is never found.
+
+    Without a folder, nothing is kept.
+    """
 
     def __init__(self, folder: Path | None = None, scope: str = "") -> None:
         self._folder = folder

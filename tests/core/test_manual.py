@@ -39,5 +39,9 @@ def test_the_config_examples_are_valid(tmp_path):
 
 def test_the_reference_names_every_key():
     reference = (DOCS / "config.md").read_text()
-    keys = {key.name for kind in (Config, Task, Training, Grid, *registry.methods.entries().values()) for key in fields(kind)}
+    keys = {
+        key.name
+        for kind in (Config, Task, Training, Grid, *registry.methods.entries().values())
+        for key in fields(kind)
+    }
     assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", reference)] == []

@@ -4,7 +4,7 @@ import tiny
 from parsp_mm import Example, ParspError
 from parsp_mm.backbone.prompts import Prompter
 
-LONG = "red " + "the " * 300 + "ship"
+LONG = "colours " + "the " * 300 + "ship"
 
 
 def prompter(limit=64, system=None, **tokenizer):
@@ -35,14 +35,14 @@ def test_a_long_prompt_loses_its_middle_and_never_the_instruction_or_answer():
     prompt, answer = texts(chat, row)
     assert row.was_cut
     assert 35 <= row.length <= 40
-    assert prompt.startswith("<s>user\nSort.\nred the")
+    assert prompt.startswith("<s>user\nSort.\ncolours the")
     assert prompt.endswith("the ship<end>\n<s>assistant\n")
     assert answer == "big<end>"
 
 
 def test_a_text_can_lose_its_end_instead():
     chat = prompter()
-    assert "\nthe red the<end>" in texts(chat, chat.encode(Example(f"the {LONG}", "big"), 3, "end"))[0]
+    assert "\ncolours the the<end>" in texts(chat, chat.encode(Example(LONG, "big"), 3, "end"))[0]
     assert not chat.encode(Example("the", "big"), 3, "end").was_cut
 
 

@@ -19,7 +19,9 @@ def naive_scores(model, rows, layer_number, kind):
     else:
         layer, norm = model.model.layers[layer_number], model.model.norm
         ffn_norm = layer.pre_feedforward_layernorm if family == "gemma2" else layer.post_attention_layernorm
-        projection, before = (layer.mlp.down_proj, ffn_norm) if kind == "ffn" else (layer.self_attn.o_proj, layer.input_layernorm)  # fmt: skip
+        projection, before = (
+            (layer.mlp.down_proj, ffn_norm) if kind == "ffn" else (layer.self_attn.o_proj, layer.input_layernorm)
+        )
         matrix = projection.weight
     width = 1 if kind == "ffn" else matrix.shape[1] // 4
 

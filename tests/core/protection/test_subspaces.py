@@ -61,7 +61,7 @@ def test_each_task_adds_its_unpadded_covariance_with_equal_weight(form, shares_p
     few, many = tiny.encoded(adapter, "colours", 3), tiny.encoded(adapter, "animals", 70)
     moment = memory(form).remember(adapter, few, 0).remember(adapter, many, 0).tensors[f"{SOURCE}.moment"]
     expected = naive_covariance(adapter.model, few) + naive_covariance(adapter.model, many)
-    torch.testing.assert_close(moment if form == "dense" else moment @ moment.T, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(moment.float() if form == "dense" else moment @ moment.T, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("form", ["bounded", "dense"])

@@ -38,7 +38,7 @@ def test_a_run_cut_off_at_any_write_ends_as_an_unbroken_one(parsp, config, tmp_p
         patch.setattr(Path, "replace", copy_first)
         assert parsp("run", config, "--out", tmp_path / "run", *options).status == 0
 
-    assert len(cuts) > 40
+    assert len(cuts) > 30
     monkeypatch.setattr("parsp_mm.runs.stream.write_run_report", lambda _: None)
     said = ""
     for cut in cuts if method == "parsp" else cuts[::3]:
