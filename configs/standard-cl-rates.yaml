@@ -22,9 +22,7 @@ grid:
     - {name: lora, lr: 3e-3}
     - {name: full, lr: 3e-5}
     - {name: full, lr: 1e-4}
-    - {name: full, lr: 3e-4}
     - {label: mask-only lr=3e-4, lr: 3e-4, null_space: false, calibration_rows: 64}
     - {label: mask-only lr=1e-3, lr: 1e-3, null_space: false, calibration_rows: 64}
-    - {label: parsp-paper lr=1e-4, name: parsp-paper, lr: 1e-4, calibration_rows: 64, memory_rows: 64}
     - {label: parsp-paper lr=3e-4, name: parsp-paper, lr: 3e-4, calibration_rows: 64, memory_rows: 64}
     - {label: parsp-paper lr=1e-3, name: parsp-paper, lr: 1e-3, calibration_rows: 64, memory_rows: 64}

@@ -17,7 +17,9 @@ Record = tuple[str, Any]
 
 DELIMITERS = ",;\t|"
 ROWS_ABOVE_HEADER = 20
-LONGEST_CELL = 2**30
+
+# The default of 128 kB is less than a long document.
+csv.field_size_limit(max(csv.field_size_limit(), 2**30))
 
 
 def read_bytes(path: Path) -> bytes:
@@ -68,7 +70,6 @@ def json_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Rec
 
 def csv_rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not blank."""
-    csv.field_size_limit(LONGEST_CELL)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:

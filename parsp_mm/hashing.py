@@ -4,13 +4,19 @@ import hashlib
 import json
 import random
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:32]
+
+
+def _plain(value: object) -> object:
+    """A dataclass counts by its fields, so that one read back from JSON has the digest of the one that was stored."""
+    return vars(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
 
 
 def derive_seed(*parts: object) -> int:

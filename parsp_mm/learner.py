@@ -19,7 +19,7 @@ from parsp_mm.method import Method, make_method
 from parsp_mm.registry import adapters, anchor_reference, methods
 from parsp_mm.runs.exporting import export_model
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import Base, Record, Setup
+from parsp_mm.runs.record import Base, Record, Setup, without_secrets
 from parsp_mm.runs.restoring import apply_updates, load_base, require_consent, stage_after
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.task import Task
@@ -75,7 +75,9 @@ class Learner:
         dtype: str = "auto",
         device: str = "auto",
         processor: Mapping[str, Any] | None = None,
-        **settings: Any,
+        seed: int = 0,
+        system: str | None = None,
+        max_tokens: int | None = None,
     ) -> "Learner":
         """From a hub name or a folder. `processor` holds its options; the other settings are the constructor's."""
         # Wrong settings should not wait for the weights.
@@ -83,10 +85,17 @@ class Learner:
         from_settings(Training, training or {}, "training")
         skeleton = load_skeleton(str(model), adapter, processor or {})
         weights = load_weights(str(model), skeleton.auto_class, dtype, device)
-        learner = cls(weights, skeleton.processor, adapter=adapter, method=method, training=training, **settings)
-        learner._teacher.record.setup.processor = {
-            key: value for key, value in (processor or {}).items() if key != "token"
-        }
+        learner = cls(
+            weights,
+            skeleton.processor,
+            adapter=adapter,
+            method=method,
+            training=training,
+            seed=seed,
+            system=system,
+            max_tokens=max_tokens,
+        )
+        learner._teacher.record.setup.processor = without_secrets(processor or {})
         return learner
 
     @classmethod
@@ -119,11 +128,11 @@ class Learner:
 
     def protect(self, anchor: Task) -> None:
         """Protect the anchor's train rows, and score its test rows now and after every task."""
-        self._teacher.protect(anchor)
+        self._teacher.protect(_as_task(anchor))
 
     def learn(self, task: Task) -> dict[str, float | None]:
         """Learn a task, and return the scores of every task and anchor after it."""
-        self._teacher.learn(task)
+        self._teacher.learn(_as_task(task))
         return dict(self._teacher.record.scores[-1])
 
     @contextmanager
@@ -133,7 +142,7 @@ class Learner:
         On leaving, the update is merged and the task remembered and scored; after an exception it is discarded.
         """
         require(not self._teacher.method.replay, "replay needs `learn`; in your own loop, mix in old rows yourself")
-        with self._teacher.attempt(task):
+        with self._teacher.attempt(_as_task(task)):
             yield self.model
 
     def encode(self, task: Task, split: str = "train") -> list[dict[str, list[int]]]:
@@ -150,7 +159,7 @@ class Learner:
     def evaluate(self, task: Task) -> float:
         """The score on a task's test rows. It does not become part of the run."""
         with self._teacher.adapter.evaluating():
-            return mean_score(self._teacher.scorer.score(task, self._teacher.workspace, Scratch()))
+            return mean_score(self._teacher.scorer.score(_as_task(task), self._teacher.workspace, Scratch()))
 
     def ask(self, prompt: str | Example, *, max_new_tokens: int = 128) -> str:
         adapter = self._teacher.adapter
@@ -176,6 +185,11 @@ class Learner:
 def teacher_of(learner: Learner) -> Teacher:
     """For the stream runner, which commits between steps."""
     return learner._teacher
+
+
+def _as_task(task: Task) -> Task:
+    require(isinstance(task, Task), f"expected a Task(name, train, test), not a {type(task).__name__}")
+    return task
 
 
 def _as_method(choice: MethodChoice) -> Method:

@@ -44,16 +44,14 @@ class Registry(Generic[T]):
         self._discovered = False
 
     def register(self, *names: str) -> Callable[[Entry], Entry]:
-        """Decorate a class or function. A later entry replaces an earlier one of the same name."""
+        """Decorate a class or function. It replaces an earlier entry of that name, unless it is a built-in one."""
         require(
             bool(names) and all(isinstance(name, str) for name in names),
             f'register_{self.kind} needs a name: @register_{self.kind}("name")',
         )
-        # First, so that a user's entry wins over a built-in one.
-        self._discover()
 
         def add(entry: Any) -> Any:
-            self._entries.update(dict.fromkeys(names, entry))
+            self._entries |= {name: entry for name in names if not (_is_built_in(entry) and name in self._entries)}
             return entry
 
         return add
@@ -94,8 +92,8 @@ class Registry(Generic[T]):
         if self._discovered:
             return
         self._discovered = True
-        points = entry_points(group=f"parsp_mm.{self.kind}s")
-        for point in sorted(points, key=lambda point: (not point.module.startswith("parsp_mm."), point.name)):
+        users_own = {name: entry for name, entry in self._entries.items() if not _is_built_in(entry)}
+        for point in sorted(entry_points(group=f"parsp_mm.{self.kind}s"), key=lambda point: point.name):
             try:
                 loaded = point.load()
             except (Exception, SystemExit) as error:
@@ -105,6 +103,11 @@ class Registry(Generic[T]):
             # A module has registered its entries by being imported.
             if not isinstance(loaded, ModuleType):
                 self._entries[point.name] = loaded
+        self._entries |= users_own
+
+
+def _is_built_in(entry: object) -> bool:
+    return str(getattr(entry, "__module__", "")).startswith("parsp_mm.")
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -68,6 +68,14 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
     return (step + 1) / rising if step < rising else (steps - step) / (steps - rising)
 
 
+def _autocast(adapter: Adapter) -> torch.autocast:
+    """Trained weights are fp32 even in a bf16 model.
+
+    This overrides accelerate's own setting, which is one per process and may be left over from a user's trainer.
+    """
+    return torch.autocast(adapter.device.type, torch.bfloat16, enabled=adapter.dtype == torch.bfloat16)
+
+
 class _Objective(nn.Module):
     """The summed loss of a batch's answers, as a module for accelerate to prepare."""
 
@@ -77,7 +85,8 @@ class _Objective(nn.Module):
         self._adapter = adapter
 
     def forward(self, batch: Batch) -> Tensor:
-        logits = self._adapter.logits(batch.inputs, batch.answer_positions)
+        with _autocast(self._adapter):
+            logits = self._adapter.logits(batch.inputs, batch.answer_positions)
         return cross_entropy(logits, batch.targets.to(logits.device), reduction="sum")
 
 
@@ -145,8 +154,7 @@ class TaskTrainer:
         losses = []
         for start in range(0, len(rows), self.settings.batch_size):
             with self.adapter.batch(rows[start : start + self.settings.batch_size]) as batch:
-                with self._autocast():
-                    loss = objective(batch) / targets + (self.update.penalty() if start == 0 else 0.0)
+                loss = objective(batch) / targets + (self.update.penalty() if start == 0 else 0.0)
                 accelerator.backward(loss)
             losses.append(loss.detach())
         self.adapter.decoder_module.eval()
@@ -155,14 +163,10 @@ class TaskTrainer:
     def _validate(self, rows: Sequence[Encoded]) -> float:
         total = 0.0
         for group in progress(plan_passes(rows), "validating"):
-            with self._autocast():
+            with _autocast(self.adapter):
                 total += sum(answer_losses(self.adapter, [rows[index] for index in group]))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)
-
-    def _autocast(self) -> torch.autocast:
-        """Trained weights are fp32 even in a bf16 model. Accelerate's own setting is fixed for a whole process."""
-        return torch.autocast(self.adapter.device.type, torch.bfloat16, enabled=self.adapter.dtype == torch.bfloat16)
 
     def _require_finite(self, loss: float, when: str) -> None:
         if not math.isfinite(loss):

@@ -1,8 +1,9 @@
 """The adapter: where a family keeps its neurons and heads, and how an example becomes its inputs."""
 
 import json
+import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
@@ -19,7 +20,7 @@ from parsp_mm.backbone.lens import Lens
 from parsp_mm.backbone.packing import TokenTree, exact_length, tree_attention
 from parsp_mm.backbone.prompts import Prompter
 from parsp_mm.data import Example
-from parsp_mm.errors import require
+from parsp_mm.errors import ParspError, require
 
 DEFAULT_MAX_TOKENS = 2048
 
@@ -129,9 +130,25 @@ class Adapter:
         return self.prompter.encode(example, max_text_tokens, cut)
 
     def general_examples(self) -> list[Example]:
-        """What to protect when a run has no anchor, and what the check runs on."""
+        """What to protect when a run has no anchor."""
         pairs = json.loads(resources.files(__package__).joinpath("general_prompts.json").read_text("utf-8"))
-        return [Example(prompt, answer, origin="the built-in general prompts") for prompt, answer in pairs]
+        fitting = []
+        for prompt, answer in pairs:
+            with suppress(ParspError):
+                self.encode(example := Example(prompt, answer))
+                fitting.append(example)
+        return fitting
+
+    def probe_rows(self) -> list[Encoded]:
+        """What the check runs on: rows that differ in length and share a start, of tokens that differ.
+
+        Drawn from the vocabulary, since a small tokenizer may turn every word of a real text into the same token.
+        """
+        tokenizer, generator = self.prompter.tokenizer, random.Random(0)
+        size = min(len(tokenizer), self.head_module.out_features)
+        ordinary = sorted(set(range(size)) - set(tokenizer.added_tokens_decoder)) or range(size)
+        start, *rests = (tuple(generator.choices(ordinary, k=count)) for count in (5, 11, 7, 9))
+        return [Encoded(start + rest[:-4], rest[-4:]) for rest in rests]
 
     @contextmanager
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
@@ -199,7 +216,7 @@ class Adapter:
     def encoding_key(self) -> tuple[object, ...]:
         """Adapters that agree in this encode alike."""
         tokenizer = self.prompter.tokenizer
-        return type(self), tokenizer.name_or_path, tokenizer.chat_template, self._system, self.prompter.limit
+        return type(self), tokenizer.name_or_path, str(tokenizer.init_kwargs), self._system, self.prompter.limit
 
     @property
     def is_tied(self) -> bool:

@@ -13,8 +13,6 @@ from parsp_mm.console import notice
 
 Check = Callable[[Adapter, Sequence[Encoded]], None]
 
-PROBE_ROWS = 3
-
 QUICK: dict[str, Check] = {
     "the lens reproduces the logits": layout_checks.lens_gives_logits,
     "units add up to their block's output": layout_checks.units_add_up,
@@ -56,7 +54,7 @@ def check_before_training(adapter: Adapter) -> None:
 
 
 def _prove(adapter: Adapter, checks: dict[str, Check]) -> Iterator[str]:
-    rows = _probe_rows(adapter)
+    rows = adapter.probe_rows()
     for claim, check in checks.items():
         try:
             check(adapter, rows)
@@ -73,10 +71,6 @@ def _settle(adapter: Adapter) -> None:
         notice(f"No adapter is registered for '{adapter.model.config.model_type}'; the standard layout fits it.")
     if count := sum(layout.routed_experts is not None for layout in adapter.layouts):
         notice(f"The routed experts of {count} layers have no module to hook: they stay frozen, except under `full`.")
-    if adapter.shares_prefixes and not behaviour_checks.can_share_prefixes(adapter, _probe_rows(adapter)):
+    if adapter.shares_prefixes and not behaviour_checks.can_share_prefixes(adapter, adapter.probe_rows()):
         adapter.shares_prefixes = False
         notice("This model cannot share prefixes between rows; it runs on padded batches, which is slower.")
-
-
-def _probe_rows(adapter: Adapter) -> list[Encoded]:
-    return [adapter.encode(example) for example in adapter.general_examples()[:PROBE_ROWS]]

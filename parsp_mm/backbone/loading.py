@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState, init_empty_weights
-from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from parsp_mm.backbone.adapter import Adapter
@@ -92,7 +91,9 @@ def unregistered(config: Any, error: ParspError) -> ModelError:
 def _loading(name: str, part: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+    except ParspError:
+        raise
+    except Exception as error:  # The hub, transformers and safetensors share no kind of error.
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
 
 
@@ -119,7 +120,9 @@ def load_skeleton(
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     chosen = choose_adapter(adapter, config)
     with _loading(name, "architecture"), init_empty_weights():
-        model = getattr(transformers, chosen.auto_class).from_config(config, dtype=torch.float32)
+        model = getattr(transformers, chosen.auto_class).from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
     # The layout first: its faults are the more telling ones.
     skeleton = bind(chosen, model, None, **prompting)
     with _loading(name, "tokenizer"):

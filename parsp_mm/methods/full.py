@@ -12,5 +12,8 @@ from parsp_mm.registry import register_method
 class Full(Method):
     """Every weight of the decoder and the head. Encoders stay frozen."""
 
+    reference_lr = 3e-5
+    lr_exponent = 0.25
+
     def begin(self, lesson: Lesson) -> Update:
         return DirectUpdate(lesson.adapter, lesson.adapter.weights)

@@ -116,8 +116,5 @@ class Parsp(Method):
 class ParspAsPrinted(Parsp):
     """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
 
-    reference_lr = 1e-4
-    lr_exponent = 0.5
-
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         return RectifiedUpdate(lesson.adapter, slices, self._bases(lesson.memory, slices, restrict=False))

@@ -42,13 +42,13 @@ def _anchor_titles(runs: Sequence[RunFolder]) -> dict[str, str]:
 
 def _runs_table(runs: Sequence[RunFolder]) -> Table:
     anchors = _anchor_titles(runs)
-    columns = ["run", "method", "lr", "seed", *SUMMARIES]
+    columns = ["run", "method", "lr", "seed", "tasks", *SUMMARIES]
     columns += [f"{title} {when}" for title in anchors.values() for when in ("before", "after")]
     rows: list[list[Cell]] = []
     for name, run in zip(run_names(runs), runs, strict=True):
         record, results = run.record, run.results
         rows.append([name, results["method"], record.tasks[0].lr if record.tasks else None, record.setup.seed])
-        rows[-1] += [results[key] for key in SUMMARIES.values()]
+        rows[-1] += [len(record.tasks), *(results[key] for key in SUMMARIES.values())]
         rows[-1] += [record.scores[stage].get(anchor) for anchor in anchors for stage in (0, -1)]
     return Table("runs", columns, rows)
 

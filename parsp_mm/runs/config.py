@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
+from parsp_mm.runs.record import without_secrets
 from parsp_mm.task import SPLITS, Task
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Config:
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
         for key in ("anchors", "tasks"):
             settings[key] = [task.to_dict() | task.digests() for task in settings[key]]
-        settings["processor"] = {key: value for key, value in self.processor.items() if key != "token"}
+        settings["processor"] = without_secrets(self.processor)
         return {key: value for key, value in settings.items() if key not in ("task_defaults", "notes")}
 
 

@@ -1,5 +1,6 @@
 """`run.json`: all that a run knows apart from its tensors and predictions. A change here needs a new format."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
@@ -108,6 +109,10 @@ def update_file(stage: int) -> str:
 
 def replay_file(stage: int) -> str:
     return f"tasks/{stage:03}/replay.jsonl"
+
+
+def without_secrets(processor_options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in processor_options.items() if key != "token"}
 
 
 def versions() -> dict[str, str]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SECONDS_BETWEEN_SAVES = 60.0
+# A large optimiser state is saved less often, so that saving takes at most this share of the time.
+LARGEST_SHARE_OF_TIME = 0.1
 
 
 class Scratch:
@@ -28,18 +30,19 @@ class Scratch:
     def __init__(self, folder: Path | None = None, scope: str = "") -> None:
         self._folder = folder
         self._scope = scope
-        self._saved_at = time.monotonic()
+        self._due_at = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def within(self, *dependencies: object) -> "Scratch":
         return Scratch(self._folder, digest(self._scope, dependencies)) if self._folder else self
 
     def is_due(self) -> bool:
-        return self._folder is not None and time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        return self._folder is not None and time.monotonic() >= self._due_at
 
     def put(self, name: str, content: Any, tensors: Mapping[str, "Tensor"] | None = None) -> None:
         if self._folder is not None:
+            started = time.monotonic()
             write_tensors(self._path(name), tensors or {}, {"content": json.dumps(content)})
-            self._saved_at = time.monotonic()
+            self._due_at = started + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - started) / LARGEST_SHARE_OF_TIME)
 
     def get(self, name: str) -> tuple[Any, dict[str, "Tensor"]] | None:
         if self._folder is None or not self._path(name).exists():

@@ -6,6 +6,8 @@ from typing import ClassVar
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import tiny
 from parsp_mm import Adapter, Learner, ParspError, check_adapter
@@ -83,6 +85,12 @@ def test_an_unregistered_model_with_the_standard_layout_works_and_says_so(capsys
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_the_check_passes_in_bf16(family):
     assert len(check_adapter(tiny.model(family).bfloat16(), tiny.tokenizer())) == 8
+
+
+def test_the_check_does_not_depend_on_the_tokenizer_knowing_english():
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(["?", "!", *"abcdefg"])}, unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="!", unk_token="?")
+    assert len(check_adapter(tiny.model(initializer_range=0.02), tokenizer)) == 8
 
 
 def test_a_module_that_is_not_linear_fails_the_check():

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -68,6 +69,21 @@ def test_general_prompts_are_protected_only_when_no_anchor_is(capsys):
         learner.learn(tiny.task("colours"))
     assert "built-in" not in capsys.readouterr().err
     assert [teacher_of(one).record.tasks[0].constrained for one in (bare, anchored, ablated)] == [True, True, False]
+
+
+def test_a_short_row_limit_drops_the_general_prompts_that_do_not_fit(capsys):
+    tiny.learner(max_tokens=32).learn(tiny.task("colours"))
+    assert 0 < int(re.search(r"so (\d+) built-in", capsys.readouterr().err)[1]) < 48
+
+
+def test_runs_with_no_task_or_no_test_rows_can_be_saved_and_compared(parsp, model_folder, tmp_path):
+    learner = stored(model_folder)
+    learner.save(tmp_path / "runs/empty")
+    learner.learn(Task("blind", tiny.examples("colours", 4)))
+    learner.save(tmp_path / "runs/blind")
+    assert (learner.results["matrix"], learner.results["fp"]) == ([[None]], None)
+    outcome = parsp("compare", tmp_path / "runs", "--out", tmp_path / "comparison")
+    assert (outcome.status, "empty" in outcome.out) == (0, True)
 
 
 def test_old_rows_are_stored_and_replayed_only_on_request(model_folder, tmp_path):
@@ -167,6 +183,15 @@ def test_the_context_manager_keeps_both_promises_under_trainer(mixed_precision, 
     audit = audit_run(tmp_path / "run")
     assert (audit.promises, audit.failures) == (("region", "null space"), [])
     assert json.loads((tmp_path / "run/results.json").read_text())["tasks"] == ["colours", "animals"]
+
+
+def test_a_mixed_precision_trainer_does_not_change_later_runs(tmp_path):
+    before, after, other, task = tiny.learner(), tiny.learner(), tiny.learner(), tiny.task("colours")
+    before.learn(task)
+    with other.constrained(task) as model:
+        train_with_trainer(other, model, task, tmp_path, bf16=True, num_train_epochs=1)
+    after.learn(task)
+    assert tiny.same_weights(tiny.weights(before.model), tiny.weights(after.model))
 
 
 def test_after_an_exception_the_model_is_the_plain_one_from_before(tmp_path):

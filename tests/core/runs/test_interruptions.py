@@ -34,7 +34,7 @@ def test_a_run_cut_off_at_any_write_ends_as_an_unbroken_one(parsp, config, tmp_p
         return put_in_place(partial, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scratch, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(scratch.Scratch, "is_due", lambda _: True)
         patch.setattr(Path, "replace", copy_first)
         assert parsp("run", config, "--out", tmp_path / "run", *options).status == 0
 
