@@ -64,6 +64,7 @@ def read_mmlu(source: Source) -> list[Example]:
                 len(cells) == 6, f"{where}: expected a question, four options and a letter, found {len(cells)} cells"
             )
             question, *options, answer = (cell.strip() for cell in cells)
+            require(bool(question), f"{where}: the question is empty")
             require(answer in LETTERS, f"{where}: the answer must be A, B, C or D, not '{answer}'")
             lines = [question, *(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))]
             instruction = "Answer the multiple-choice question with the letter of the right option."

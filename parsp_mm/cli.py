@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` and `parsp data` never wait for torch.
 """
 
+import io
 import json
 import os
 import sys
@@ -227,6 +228,9 @@ def _task(assignments: list[str] | None, **given: str | None) -> "Task":
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Rows and answers can hold any character, whatever the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="parsp")
     except ParspError as error:
