@@ -24,7 +24,11 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         yield partial
+        # safetensors makes its files private, which would keep colleagues out of a shared folder.
+        partial.chmod(usual_mode)
         _flush(partial, os.O_RDWR)
         partial.replace(path)
         if os.name == "posix":

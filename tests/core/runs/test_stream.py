@@ -37,6 +37,7 @@ def test_results_follow_the_public_contract(finished):
     assert found["forget"] == pytest.approx(found["ap"] - found["fp"])
     assert len(found["anchors"]["general"]) == 3
     assert not (finished / "work").exists()
+    assert (finished / "tasks/001/update.safetensors").stat().st_mode == (finished / "run.json").stat().st_mode
 
 
 @pytest.mark.parametrize(("after", "stage"), [([], 2), (["--after", "colours"], 1)])
