@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -18,6 +19,21 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def notice(message: str) -> None:
     console.print(message)
+
+
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """In a log, transformers' bar is a line of noise."""
+    import transformers
+
+    hide = not console.is_terminal and transformers.logging.is_progress_bar_enabled()
+    if hide:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers.logging.enable_progress_bar()
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:

@@ -19,6 +19,7 @@ from parsp_mm.backbone.layout import AdapterError, LayerLayout, find_module, lin
 from parsp_mm.backbone.lens import Lens
 from parsp_mm.backbone.packing import TokenTree, exact_length, tree_attention
 from parsp_mm.backbone.prompts import Prompter
+from parsp_mm.console import without_library_bars
 from parsp_mm.data import Example
 from parsp_mm.errors import ParspError, require
 
@@ -192,7 +193,8 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         """A plain checkpoint, set to decode as it was scored."""
-        self.model.save_pretrained(folder)
+        with without_library_bars():
+            self.model.save_pretrained(folder)
         greedy_config(self).save_pretrained(folder)
         self.processor.save_pretrained(folder)
 

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.layout import AdapterError
-from parsp_mm.console import console
+from parsp_mm.console import without_library_bars
 from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
 from parsp_mm.hashing import digest
 from parsp_mm.registry import adapters
@@ -97,19 +97,6 @@ def _loading(name: str, part: str) -> Iterator[None]:
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
 
 
-@contextmanager
-def _without_bars() -> Iterator[None]:
-    """In a log, transformers' bar is a line of noise."""
-    hide = not console.is_terminal and transformers.logging.is_progress_bar_enabled()
-    if hide:
-        transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if hide:
-            transformers.logging.enable_progress_bar()
-
-
 def load_skeleton(
     name: str, adapter: str | type[Adapter], processor_options: Mapping[str, Any], **prompting: Any
 ) -> Adapter:
@@ -134,7 +121,7 @@ def load_skeleton(
 
 def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
     place = choose_device(device)
-    with _loading(name, "weights"), _without_bars():
+    with _loading(name, "weights"), without_library_bars():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
             name,
