@@ -177,8 +177,7 @@ class Teacher:
     def _describe(self, task: Task) -> dict[str, Any]:
         """Checks every row too, before any work is done."""
         self.require_untouched()
-        taken = [entry.name for entry in (*self.record.anchors, *self.record.tasks)]
-        require(task.name not in taken, f"the run already has a task or anchor named '{task.name}'")
+        require(not self.record.has_entry(task.name), f"the run already has a task or anchor named '{task.name}'")
         return {
             "settings": task.to_dict(),
             "digests": task.digests(),
@@ -201,7 +200,7 @@ class Teacher:
         return replace(memory, tensors=tensors)
 
     def _remembered(self) -> list[Entry]:
-        return [entry for entry in (*self.record.anchors, *self.record.tasks) if entry.protected]
+        return [entry for entry in self.record.entries if entry.protected]
 
     def _keep(self, task: Task, entry: Entry, memory: Subspaces | None) -> None:
         self.scorer.known[task.name] = task

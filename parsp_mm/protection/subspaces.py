@@ -59,8 +59,6 @@ def sample_positions(rows: Sequence[Encoded], count: int | None, seed: int) -> l
 class Basis:
     directions: Tensor
     """[width, rank], orthonormal."""
-    covered: float
-    """The share of the remembered energy that they span."""
     clamped: bool
 
 
@@ -105,14 +103,14 @@ class Subspaces:
         """The strongest old directions of an input, or of some columns of it, leaving room to learn in."""
         require(f"{source}.moment" in self.tensors, f"nothing is remembered for '{source}', so it cannot be protected")
         seen = slice(None) if columns is None else columns
-        moment, energy = self.tensors[f"{source}.moment"][seen], self.tensors[f"{source}.energy"][seen]
+        moment = self.tensors[f"{source}.moment"][seen]
         if self.form == "bounded":
             left, values, _ = torch.linalg.svd(moment.double(), full_matrices=False)
         else:
             energies, left = torch.linalg.eigh(moment[:, seen].double())
             left, values = left.flip(1), energies.flip(0).clamp(min=0).sqrt()
-        wanted, used = self._ranks(values, len(energy), rank, max_share)
-        return Basis(left[:, :used].float().contiguous(), _share(values[:used], energy), used < wanted)
+        wanted, used = self._ranks(values, len(moment), rank, max_share)
+        return Basis(left[:, :used].float().contiguous(), used < wanted)
 
     def capacity(self, rank: int, max_share: float) -> dict[str, dict[str, float]]:
         """Per input: its width, how many dimensions stay free, and how much old energy the others cover."""

@@ -101,7 +101,7 @@ def capacity(run: RunFolder) -> Section | None:
             free = [None if share is None else 100 - share for share in _share_by_layer(record, kind, used)]
             maps.setdefault(f"{UNIT_NAMES[kind]} that no task has used (%)", {})[name] = free
     table = Table("capacity", ["after", "layer", "input", "width", "free dimensions", "old energy covered (%)"], [])
-    for entry in (one for one in (*record.anchors, *record.tasks) if one.capacity):
+    for entry in (one for one in record.entries if one.capacity):
         covered: list[list[float]] = [[] for _ in range(_layer_count(record))]
         for source, found in sorted(entry.capacity.items(), key=lambda item: int(item[0].partition(".")[0])):
             layer, _, role = source.partition(".")

@@ -22,7 +22,7 @@ def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     groups: dict[str, list[RunFolder]] = {}
     for run in runs:
         record = run.record
-        tasks = sorted(digest(task.settings | task.digests) for task in (*record.anchors, *record.tasks))
+        tasks = sorted(digest(task.settings | task.digests) for task in record.entries)
         groups.setdefault(digest(record.label, asdict(record.setup) | {"seed": None}, tasks), []).append(run)
     labels = [group[0].record.label or group[0].results["method"] for group in groups.values()]
     names = dict(zip(runs, run_names(runs), strict=True))

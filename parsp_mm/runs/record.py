@@ -85,6 +85,13 @@ class Record:
     files: dict[str, str] = field(default_factory=dict)
     """Every other file of the run, with its SHA-256."""
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.anchors, *self.tasks]
+
+    def has_entry(self, name: str) -> bool:
+        return any(entry.name == name for entry in self.entries)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -10,6 +10,7 @@ from parsp_mm.learner import Learner, teacher_of
 from parsp_mm.report.pages import write_run_report
 from parsp_mm.runs.config import Config, differences
 from parsp_mm.runs.folder import WORK, RunFolder, holds_run, locked
+from parsp_mm.runs.record import Setup
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.workspace import Workspace
 from parsp_mm.task import SPLITS, Task
@@ -47,7 +48,7 @@ def run_stream(config: Config, out: Path, workspace: Workspace, label: str | Non
             notice(f"{out} is already finished.")
             run.refresh()
         else:
-            teacher = _resume(config, out) if run else _start(config, label)
+            teacher = _resume(config, out, run.record.setup) if run else _start(config, label)
             teacher.workspace = workspace
             _teach(teacher, config, out)
             run = teacher.run
@@ -63,9 +64,8 @@ def _start(config: Config, label: str | None) -> Teacher:
     return teacher
 
 
-def _resume(config: Config, out: Path) -> Teacher:
+def _resume(config: Config, out: Path, setup: Setup) -> Teacher:
     # The code that is run is what the user's own config names, not what the folder says.
-    setup = RunFolder.open(out).record.setup
     is_same_code = (setup.adapter, setup.method["name"]) == (config.adapter, config.method["name"])
     teacher = teacher_of(Learner.load(out, model=config.model, device=config.device, trust_code=is_same_code))
     names = [task.name for task in teacher.record.tasks]
@@ -105,8 +105,7 @@ def learn_task(folder: Path, task: Task, *, model: str | None, device: str, trus
     """One more task. After an error the folder is as it was; after a kill the same command goes on."""
     task.digests()
     record = RunFolder.open(folder).record
-    taken = [entry.name for entry in (*record.anchors, *record.tasks)]
-    require(task.name not in taken, f"{folder} already has a task or anchor named '{task.name}'")
+    require(not record.has_entry(task.name), f"{folder} already has a task or anchor named '{task.name}'")
     with locked(folder):
         teacher = teacher_of(Learner.load(folder, model=model, device=device, trust_code=trust_code))
         teacher.workspace = _inside(folder, teacher.workspace)
