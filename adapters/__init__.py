@@ -1,5 +1,18 @@
 """One small file per model family. Importing one registers it."""
 
-from . import gemma, gpt2, llama, phi3, qwen
+from . import flm_audio, gemma, gpt2, joined_speech, llama, llava, phi3, qwen, qwen_audio, qwen_vl, robobrain, smolvlm
 
-__all__ = ["gemma", "gpt2", "llama", "phi3", "qwen"]
+__all__ = [
+    "flm_audio",
+    "gemma",
+    "gpt2",
+    "joined_speech",
+    "llama",
+    "llava",
+    "phi3",
+    "qwen",
+    "qwen_audio",
+    "qwen_vl",
+    "robobrain",
+    "smolvlm",
+]

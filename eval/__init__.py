@@ -1,5 +1,5 @@
 """Metrics by modality. Importing one registers it."""
 
-from . import text
+from . import places, speech, text, vqa
 
-__all__ = ["text"]
+__all__ = ["places", "speech", "text", "vqa"]

@@ -1,5 +1,15 @@
 """Files and data sets in, Examples out. Importing a reader registers it."""
 
-from . import own_rows, text_benchmarks
+from . import affordance, drawn, grounding, label_folders, own_rows, speech, synthesised, text_benchmarks, vqa
 
-__all__ = ["own_rows", "text_benchmarks"]
+__all__ = [
+    "affordance",
+    "drawn",
+    "grounding",
+    "label_folders",
+    "own_rows",
+    "speech",
+    "synthesised",
+    "text_benchmarks",
+    "vqa",
+]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from parsp_mm import Example, ParspError, Source, register_format
-from parsp_mm.errors import require, unknown
+from parsp_mm.errors import naming, require, unknown
 
+from .layouts import media_path
 from .records import Record, csv_records, hub_records, json_records, parquet_records
 
 Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
@@ -23,6 +24,7 @@ READERS: dict[str, Reader] = {
     "txt": csv_records,
     "parquet": parquet_records,
 }
+CORNERS = ("x1", "y1", "x2", "y2")
 # A field's own name, then the names that stand for it when that is absent.
 NAMES = {
     "prompt": ("prompt", "question", "input", "text", "sentence"),
@@ -32,7 +34,16 @@ NAMES = {
     "image": ("image",),
     "audio": ("audio",),
     "messages": ("messages",),
+    "answers": ("answers",),
+    "answer_type": ("answer_type",),
+    "box": ("box",),
+    "point": ("point",),
+    "heatmap": ("heatmap",),
+    **{corner: (corner,) for corner in CORNERS},
+    "group": ("group",),
 }
+# Beside text alone, a column of one of these names is something else.
+WITH_IMAGES = ("answers", "answer_type", "box", "point", "heatmap", *CORNERS)
 
 
 @register_format("auto")
@@ -64,8 +75,7 @@ for _name in ("jsonl", "json", "csv", "parquet"):
 def _check(source: Source, options: list[str]) -> None:
     for name in source.columns:
         require(name in NAMES, f"{source.location}: columns: {unknown('field', name, NAMES)}")
-    for name in source.options:
-        require(name in options, f"{source.location}: {unknown('option', name, options)}")
+    source.check(options=options)
 
 
 def _plain(name: str) -> str:
@@ -81,12 +91,14 @@ def _candidates(names: Iterable[str], columns: Mapping[str, str]) -> dict[str, l
         free = names if field in columns else [name for name in names if _plain(name) not in claimed]
         exact = [name for name in free if _plain(name) == _plain(columns.get(field, own))]
         found[field] = exact if exact or field in columns else [name for name in free if _plain(name) in others]
-    return found
+    unasked = {"group", *(() if found["image"] else WITH_IMAGES)} - columns.keys()
+    return found | {field: [] for field in unasked}
 
 
 def _is_complete(found: Mapping[str, list[str]]) -> bool:
     has_input = any(found[field] for field in ("prompt", "instruction", "image", "audio"))
-    return bool(found["messages"] or (has_input and found["answer"]))
+    has_answer = any(found[field] for field in ("answer", "answers", "box", "point", "heatmap", "x1"))
+    return bool(found["messages"] or (has_input and has_answer))
 
 
 def _examples(records: list[Record], source: Source, folder: Path) -> list[Example]:
@@ -118,11 +130,25 @@ def _example(where: str, row: dict[str, Any], folder: Path) -> Example:
     if row.get("messages") and not row.get("answer"):
         row |= _from_messages(where, row["messages"])
     prompt, answer, instruction = (_text(where, name, row.get(name)) for name in ("prompt", "answer", "instruction"))
-    image, audio = (_media(where, name, row.get(name), folder) for name in ("image", "audio"))
+    image, audio, heatmap = (_media(where, name, row.get(name), folder) for name in ("image", "audio", "heatmap"))
     if not (prompt or image or audio):
         prompt, instruction = instruction, ""
-    choices = _choices(where, row.get("choices"))
-    return Example(prompt, answer, instruction=instruction, choices=choices, image=image, audio=audio, origin=where)
+    corners = [row.get(corner) for corner in CORNERS]
+    others: dict[str, Any] = {
+        **{name: _texts(where, name, row.get(name)) for name in ("choices", "answers")},
+        **{name: _text(where, name, row.get(name)) for name in ("answer_type", "group")},
+        "box": _numbers(row.get("box")) or (corners if any(corners) else None),
+        "point": _numbers(row.get("point")),
+    }
+    with naming(where):
+        return Example(
+            prompt, answer, instruction=instruction, image=image, audio=audio, heatmap=heatmap, origin=where, **others
+        )
+
+
+def _numbers(value: Any) -> Any:
+    """A list; in a table's cell, numbers with any brackets and separators."""
+    return (re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value) or None
 
 
 def _text(where: str, field: str, value: Any) -> str:
@@ -135,21 +161,22 @@ def _text(where: str, field: str, value: Any) -> str:
     return text
 
 
-def _choices(where: str, value: Any) -> list[str]:
+def _texts(where: str, field: str, value: Any) -> list[str]:
     """A list; in a table's cell, a JSON list or texts separated by `|`."""
     if isinstance(value, str):
         try:
             value = json.loads(value, parse_int=str, parse_float=str) if value.startswith("[") else value.split("|")
         except json.JSONDecodeError:
-            raise ParspError(f'{where}: write the choices as a|b or as ["a", "b"], not {value}') from None
-    require(value is None or isinstance(value, list), f"{where}: the choices must be a list")
-    return [text for choice in value or [] if (text := _text(where, "choice", choice))]
+            raise ParspError(f'{where}: write the {field} as a|b or as ["a", "b"], not {value}') from None
+    require(value is None or isinstance(value, list), f"{where}: the {field} must be a list")
+    entries = (entry.get("answer", entry) if isinstance(entry, dict) else entry for entry in value or [])
+    return [text for entry in entries if (text := _text(where, field.removesuffix("s"), entry))]
 
 
 def _media(where: str, field: str, value: Any, folder: Path) -> Path | None:
-    if not (name := _text(where, field, value)):
+    if not (cell := value if isinstance(value, dict | bytes) else _text(where, field, value)):
         return None
-    path = folder / name.replace("\\", "/")
+    path = media_path(where, cell, folder)
     require(path.is_file(), f"{where}: the {field} {path} does not exist")
     return path
 

@@ -1,13 +1,15 @@
 """Text benchmarks in their native layouts."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.errors import require, unknown
 
+from .layouts import is_on, json_value
 from .own_rows import read_own_rows
-from .records import csv_rows, json_values, read_text
+from .records import csv_rows, read_text
 
 LETTERS = ("A", "B", "C", "D")
 
@@ -15,10 +17,11 @@ LETTERS = ("A", "B", "C", "D")
 @register_format("cl-benchmark")
 def read_cl_benchmark(source: Source) -> list[Example]:
     """`<category>/<task>/<split>.json`, with the labels beside it and the category's instruction above it."""
+    source.check()
     path = Path(source.location)
     columns = {"prompt": "sentence", "answer": "label"}
-    rows = read_own_rows(Source(location=source.location, columns=columns, options=source.options))
-    labels = _json_value(path.with_name("labels.json"))
+    rows = read_own_rows(Source(location=source.location, columns=columns))
+    labels = json_value(path.with_name("labels.json"))
     require(isinstance(labels, list), f"{path.with_name('labels.json')}: expected a list of labels")
     labels = [str(label).strip() for label in labels]
     for row in rows:
@@ -38,21 +41,16 @@ def _cl_instruction(category: Path) -> str:
     if path is None:
         raise ParspError(f"the benchmark's instructions are missing: expected {places[0]} or {places[1]}")
     try:
-        entries = _json_value(path).get(category.name)
+        entries = json_value(path).get(category.name)
         return str(entries[0]["instruction"]).strip() if entries else ""
     except (AttributeError, KeyError, TypeError):
         raise ParspError(f"{path}: expected a list of instructions for each category") from None
 
 
-def _json_value(path: Path) -> Any:
-    return next((value for _, value in json_values(path)), None)
-
-
 @register_format("mmlu")
 def read_mmlu(source: Source) -> list[Example]:
     """One `<subject>_<split>.csv`, or a split's folder of them; the option `subjects` picks some."""
-    for name in source.options:
-        require(name == "subjects", f"{source.location}: {unknown('option', name, ['subjects'])}")
+    source.check(options=["subjects"])
     path = Path(source.location)
     files = {_subject(file): file for file in (sorted(path.glob("*.csv")) if path.is_dir() else [path])}
     wanted = source.options.get("subjects") or list(files)
@@ -69,6 +67,20 @@ def read_mmlu(source: Source) -> list[Example]:
             lines = [question, *(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))]
             instruction = "Answer the multiple-choice question with the letter of the right option."
             examples.append(Example("\n".join(lines), answer, instruction=instruction, origin=where))
+    return examples
+
+
+@register_format("gsm8k")
+def read_gsm8k(source: Source) -> list[Example]:
+    """A split's file, or the hub copy. With the option `final_only`, the answer is the number without the working."""
+    source.check(options=["final_only", "subset"])
+    hub = {name: value for name, value in source.options.items() if name == "subset"}
+    examples = []
+    for row in read_own_rows(replace(source, options=hub)):
+        working, mark, number = re.sub(r"<<.*?>>", "", row.answer).rpartition("####")
+        require(bool(mark and number.strip()), f"{row.origin}: the answer does not end in `#### <number>`")
+        number = number.strip().replace(",", "")
+        examples.append(replace(row, answer=number if is_on(source, "final_only") else f"{working}#### {number}"))
     return examples
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from parsp_mm.data import Example, Source
 from parsp_mm.errors import ParspError
+from parsp_mm.media.boxes import Convention
 from parsp_mm.metric import Metric, Prediction
 from parsp_mm.registry import register_adapter, register_format, register_method, register_metric, register_section
 from parsp_mm.task import Task
@@ -15,6 +16,8 @@ from parsp_mm.task import Task
 if TYPE_CHECKING:
     from parsp_mm.backbone.adapter import Adapter
     from parsp_mm.backbone.check import check_adapter
+    from parsp_mm.backbone.speech_adapter import SpeechAdapter
+    from parsp_mm.backbone.vision_adapter import VisionAdapter
     from parsp_mm.learner import Learner
     from parsp_mm.method import Lesson, Method
     from parsp_mm.protection.updates import DirectUpdate
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Adapter",
+    "Convention",
     "DirectUpdate",
     "Example",
     "Learner",
@@ -32,8 +36,10 @@ __all__ = [
     "Prediction",
     "Section",
     "Source",
+    "SpeechAdapter",
     "Table",
     "Task",
+    "VisionAdapter",
     "check_adapter",
     "register_adapter",
     "register_format",
@@ -49,7 +55,9 @@ _HOMES = {
     "Lesson": "method",
     "Method": "method",
     "Section": "report.section",
+    "SpeechAdapter": "backbone.speech_adapter",
     "Table": "report.section",
+    "VisionAdapter": "backbone.vision_adapter",
     "check_adapter": "backbone.check",
 }
 

@@ -30,20 +30,22 @@ Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Model = Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the Python files that the run folder names.")]
-Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, or a registered metric.")]
+Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, vqa, grounding, wer and others.")]
 Format = Annotated[str | None, typer.Option("--format", help="A native layout; by default the file's ending decides.")]
 TaskKeys = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any key of a task, such as columns.prompt=text.")
+]
+ConfigName = Annotated[str, typer.Argument(help="A YAML file, or the name of a packaged config.")]
+ConfigKeys = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, such as method.lr=3e-4.")
 ]
 
 
 @app.command()
 def run(
-    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a packaged config.")],
+    config: ConfigName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, such as method.lr=3e-4.")
-    ] = None,
+    assignments: ConfigKeys = None,
 ) -> None:
     """Learn a config's stream of tasks, or run its grid."""
     from parsp_mm.report.terminal import print_comparison, print_run
@@ -55,8 +57,36 @@ def run(
         print_comparison(runs, out)
     else:
         print_run(runs[0], out)
-    if notes := cells[0].config.notes:
-        print(f"\n{notes.replace('{out}', str(out)).rstrip()}")
+    _print_notes(cells[0].config.notes, out)
+
+
+@app.command()
+def probe(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report and the scores go.")],
+    assignments: ConfigKeys = None,
+) -> None:
+    """Measure how far a config's tasks use the same neurons."""
+    from parsp_mm.registry import studies
+    from parsp_mm.report.terminal import print_sections
+
+    sections, notes = studies.get("probe")(config, assignments or [], out)
+    print_sections(sections, out, ("overlap", "causal"))
+    _print_notes(notes, out)
+
+
+@app.command()
+def join(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    assignments: ConfigKeys = None,
+) -> None:
+    """Make the model of a config's `join`: a speech encoder, a trained projector and a language model."""
+    from parsp_mm.runs.grid import plan_runs
+    from parsp_mm.runs.joining import join_model
+
+    join_model(plan_runs(config, assignments or [])[0].config, out)
+    print(out)
 
 
 @app.command()
@@ -94,10 +124,13 @@ def evaluate(
 ) -> None:
     """Score a stored run on other rows."""
     task = _task(assignments, name=Path(test).name, test=test, metric=metric, format=layout)
-    from parsp_mm.learner import Learner
+    from parsp_mm.evaluation import mean_score
+    from parsp_mm.learner import Learner, teacher_of
+    from parsp_mm.registry import metrics
 
-    score = Learner.load(folder, model=model, device=device, trust_code=trust_code).evaluate(task)
-    print(json.dumps({"metric": task.metric, "score": score, "rows": len(task.rows("test"))}))
+    scored = teacher_of(Learner.load(folder, model=model, device=device, trust_code=trust_code)).score_aside(task)
+    details = metrics.get(task.metric)().summary(scored)
+    print(json.dumps({"metric": task.metric, "score": mean_score(scored), "rows": len(scored), **details}))
 
 
 @app.command()
@@ -106,6 +139,7 @@ def ask(
     prompt: str,
     image: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
     audio: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
+    request: Annotated[str, typer.Option(help="short-answer; or box or affordance, printed in pixels.")] = "",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Also show all that the model reads.")] = False,
     model: Model = None,
@@ -115,12 +149,16 @@ def ask(
     """One answer from a stored run."""
     from parsp_mm.data import Example
     from parsp_mm.learner import Learner, teacher_of
+    from parsp_mm.media.rows import with_checked_media
 
+    example = with_checked_media(Example(prompt, image=image, audio=audio, request=request))
     learner = Learner.load(folder, model=model, device=device, trust_code=trust_code)
-    example = Example(prompt, image=image, audio=audio)
     if show_prompt:
-        notice(teacher_of(learner).adapter.prompter.render(example))
-    print(learner.ask(example, max_new_tokens=max_new_tokens))
+        notice(teacher_of(learner).adapter.render(example))
+    prediction = learner.predict(example, max_new_tokens=max_new_tokens)
+    if request in ("box", "affordance") and prediction.box is None:
+        notice("The answer names no place in this model's convention.")
+    print(json.dumps([round(value, 1) for value in prediction.box]) if prediction.box else prediction.text.strip())
 
 
 @app.command()
@@ -211,6 +249,11 @@ def data(
     """Print the rows as they are understood, as JSON Lines. Loads no model."""
     for example in _task(assignments, name=Path(file).name or "rows", train=file, format=layout).rows("train"):
         print(json.dumps(example.to_dict(), ensure_ascii=False))
+
+
+def _print_notes(notes: str | None, out: Path) -> None:
+    if notes:
+        print(f"\n{notes.replace('{out}', str(out)).rstrip()}")
 
 
 def _task(assignments: list[str] | None, **given: str | None) -> "Task":

@@ -1,12 +1,17 @@
 """What a reader is given, and what it returns."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parsp_mm.errors import require
+from parsp_mm.errors import ParspError, require, unknown
+from parsp_mm.media.boxes import Box
+
+REQUESTS = ("short-answer", "box", "affordance")
+FILES = ("image", "audio", "heatmap")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,17 @@ class Example:
     """Listed after the instruction. Decoding stays free."""
     image: str | Path | None = field(default=None, kw_only=True)
     audio: str | Path | None = field(default=None, kw_only=True)
+    answers: Sequence[str] = field(default=(), kw_only=True)
+    """What several people answered."""
+    answer_type: str = field(default="", kw_only=True)
+    box: Box | None = field(default=None, kw_only=True)
+    """Stands for the answer, as `point` and `heatmap` do."""
+    point: tuple[float, float] | None = field(default=None, kw_only=True)
+    heatmap: str | Path | None = field(default=None, kw_only=True)
+    request: str = field(default="", kw_only=True)
+    """The kind of answer that the adapter asks for, in its model's words. A task's metric sets it."""
+    group: str = field(default="", kw_only=True, compare=False)
+    """Rows of one group, such as a speaker, stay together when a file is split."""
     origin: str = field(default="", kw_only=True, compare=False)
     """File and row, for messages."""
 
@@ -28,8 +44,19 @@ class Example:
         for name in ("prompt", "answer", "instruction"):
             value = getattr(self, name)
             require(isinstance(value, str), f"an Example's {name} must be text, not {value!r}")
-        require(not isinstance(self.choices, str), f"choices must be a list, not {self.choices!r}")
-        object.__setattr__(self, "choices", tuple(self.choices))
+        for name in ("choices", "answers"):
+            value = getattr(self, name)
+            require(not isinstance(value, str), f"{name} must be a list, not {value!r}")
+            object.__setattr__(self, name, tuple(value))
+        for name, count in (("box", 4), ("point", 2)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _numbers(name, value, count))
+        if self.request and self.request not in REQUESTS:
+            raise ParspError(unknown("request", self.request, REQUESTS))
+
+    @property
+    def has_place(self) -> bool:
+        return bool(self.box or self.point or self.heatmap)
 
     def to_dict(self) -> dict[str, Any]:
         """The content, in the form of a user's own row."""
@@ -37,10 +64,23 @@ class Example:
         optional = {
             "instruction": self.instruction,
             "choices": list(self.choices),
-            "image": self.image and os.fspath(self.image),
-            "audio": self.audio and os.fspath(self.audio),
+            **{name: os.fspath(getattr(self, name) or "") for name in FILES},
+            "answers": list(self.answers),
+            "answer_type": self.answer_type,
+            "box": list(self.box or ()),
+            "point": list(self.point or ()),
+            "request": self.request,
         }
         return row | {name: value for name, value in optional.items() if value}
+
+
+def _numbers(name: str, given: Any, count: int) -> tuple[float, ...]:
+    try:
+        values = () if isinstance(given, str) else tuple(float(value) for value in given)
+    except (TypeError, ValueError):
+        values = ()
+    require(len(values) == count and all(map(math.isfinite, values)), f"a {name} is {count} numbers, not {given!r}")
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +89,16 @@ class Source:
 
     location: str
     """A file or folder; with `dataset`, the name of a split."""
+    part: str = ""
+    """What followed a `#` in the location, for formats that hold several splits in one place."""
     dataset: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     """Field of `Example` -> the column that holds it."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Settings that only one format knows."""
+
+    def check(self, *, options: Collection[str] = (), parts: Collection[str] = ()) -> None:
+        """Refuse what the format does not know."""
+        for name in self.options:
+            require(name in options, f"{self.location}: {unknown('option', name, options)}")
+        require(not self.part or self.part in parts, f"{self.location}: {unknown('part', self.part, parts)}")

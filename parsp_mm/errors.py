@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and helpers that word it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from inspect import signature
 from typing import Any, TypeVar
@@ -27,6 +28,17 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise ParspError(message)
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Say where an error inside the block arose."""
+    try:
+        yield
+    except ParspError as error:
+        if not where:
+            raise
+        raise ParspError(f"{where}: {error}") from None
 
 
 def require_positive(settings: object, *names: str) -> None:

@@ -1,7 +1,7 @@
 """Score a model on a task's rows. Nothing tells it which task they are from."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.console import progress
-from parsp_mm.metric import Prediction
+from parsp_mm.data import Example
+from parsp_mm.metric import Metric, Prediction
 from parsp_mm.registry import metrics
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.task import Task
@@ -30,33 +31,51 @@ def answer_losses(adapter: Adapter, rows: Sequence[Encoded]) -> list[float]:
 
 def score_rows(adapter: Adapter, task: Task, rows: Sequence[Encoded], scratch: Scratch) -> list[dict[str, Any]]:
     """Each test row with its raw prediction, score and weight. `scratch` must be specific to the weights."""
-    metric = metrics.get(task.metric)()
+    metric, examples = metrics.get(task.metric)(), task.rows("test")
     limit = task.max_new_tokens or max(len(row.targets) for row in rows) + SPARE_TOKENS
-    scratch = scratch.within(metric.is_loss, limit, rows)
+    scratch = scratch.within(task.metric, limit, rows)
     passes = plan_passes(rows)
     found = scratch.get("predictions")
     done = [[Prediction(**fields) for fields in group] for group in found[0]] if found else []
     for group in progress(passes[len(done) :], f"scoring {task.name}"):
-        some = [rows[index] for index in group]
+        some, asked = [rows[index] for index in group], [examples[index] for index in group]
         if metric.is_loss:
             pairs = zip(answer_losses(adapter, some), some, strict=True)
             done.append([Prediction(loss=loss / len(row.targets), targets=len(row.targets)) for loss, row in pairs])
         else:
-            done.append([Prediction(text=text) for text in adapter.answer(some, limit)])
+            answers = zip(asked, adapter.answer(some, limit), _rank(adapter, task, metric, asked), strict=True)
+            done.append([replace(adapter.read(row, text), log_probabilities=ranks) for row, text, ranks in answers])
         if len(done) == len(passes) or scratch.is_due():
             scratch.put("predictions", [[asdict(prediction) for prediction in group] for group in done])
     by_row = {
         index: one for group, many in zip(passes, done, strict=True) for index, one in zip(group, many, strict=True)
     }
-    return [
-        {
-            **example.to_dict(),
-            "prediction": None if metric.is_loss else by_row[index].text,
-            "score": float(metric.score(example, by_row[index])),
-            "weight": float(metric.weight(example, by_row[index])),
-        }
-        for index, example in enumerate(task.rows("test"))
-    ]
+    return [_scored(metric, example, by_row[index]) for index, example in enumerate(examples)]
+
+
+def _rank(adapter: Adapter, task: Task, metric: Metric, examples: Sequence[Example]) -> list[dict[str, float]]:
+    wanted = [(index, text) for index, example in enumerate(examples) for text in metric.alternatives(example)]
+    ranks: list[dict[str, float]] = [{} for _ in examples]
+    if wanted:
+        rows = [
+            adapter.encode(replace(examples[at], answer=text), task.max_text_tokens, task.cut) for at, text in wanted
+        ]
+        # Without the end token: a model that has lost the answer's form may know the answer all the same.
+        rows = [replace(row, targets=row.targets[:-1]) for row in rows]
+        for (index, text), loss in zip(wanted, answer_losses(adapter, rows), strict=True):
+            ranks[index][text] = -loss
+    return ranks
+
+
+def _scored(metric: Metric, example: Example, prediction: Prediction) -> dict[str, Any]:
+    details = metric.details(example, prediction)
+    return {
+        **example.to_dict(),
+        "prediction": None if metric.is_loss else prediction.text,
+        "score": float(metric.score(example, prediction)),
+        "weight": float(metric.weight(example, prediction)),
+        **({"details": details} if details else {}),
+    }
 
 
 def mean_score(scored: Sequence[dict[str, Any]]) -> float:

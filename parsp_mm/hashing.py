@@ -5,7 +5,10 @@ import json
 import random
 from collections.abc import Sequence
 from dataclasses import is_dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
 
 T = TypeVar("T")
 
@@ -31,3 +34,11 @@ def sample(items: Sequence[T], count: int | None, seed: int) -> list[T]:
     generator = random.Random(seed)
     draws = [generator.random() for _ in items]
     return [items[index] for index in sorted(sorted(range(len(items)), key=draws.__getitem__)[:count])]
+
+
+def fingerprint(model: "nn.Module") -> str:
+    """Identifies the weights, whatever a release of transformers calls them."""
+    import torch
+
+    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in model.parameters())
+    return digest(sorted(hashlib.sha256(content.data).hexdigest() for content in contents))

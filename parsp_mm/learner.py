@@ -11,17 +11,19 @@ from accelerate import PartialState
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.check import check_before_training
-from parsp_mm.backbone.loading import bind, fingerprint, load_skeleton, load_weights
+from parsp_mm.backbone.loading import bind, load_skeleton, load_weights
 from parsp_mm.data import Example
 from parsp_mm.errors import from_settings, require
 from parsp_mm.evaluation import mean_score
+from parsp_mm.hashing import fingerprint
+from parsp_mm.media.rows import with_checked_media
 from parsp_mm.method import Method, make_method
+from parsp_mm.metric import Prediction
 from parsp_mm.registry import adapters, anchor_reference, methods
 from parsp_mm.runs.exporting import export_model
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Base, Record, Setup, without_secrets
 from parsp_mm.runs.restoring import apply_updates, load_base, require_consent, stage_after
-from parsp_mm.runs.scratch import Scratch
 from parsp_mm.task import Task
 from parsp_mm.teaching import Teacher
 from parsp_mm.training import Training
@@ -147,25 +149,30 @@ class Learner:
 
     def encode(self, task: Task, split: str = "train") -> list[dict[str, list[int]]]:
         """Rows as `learn` would see them, with `input_ids`, `attention_mask` and `labels`, for a loop of your own."""
+        rows = self._teacher.workspace.encode(self._teacher.adapter, task, split)
+        require(not any(row.medium for row in rows), "`encode` takes text rows; give media to `learner.processor`")
         return [
             {
                 "input_ids": [*row.prompt, *row.targets],
                 "attention_mask": [1] * (row.length + 1),
                 "labels": [-100] * len(row.prompt) + list(row.targets),
             }
-            for row in self._teacher.workspace.encode(self._teacher.adapter, task, split)
+            for row in rows
         ]
 
     def evaluate(self, task: Task) -> float:
         """The score on a task's test rows. It does not become part of the run."""
-        with self._teacher.adapter.evaluating():
-            return mean_score(self._teacher.scorer.score(_as_task(task), self._teacher.workspace, Scratch()))
+        return mean_score(self._teacher.score_aside(_as_task(task)))
 
     def ask(self, prompt: str | Example, *, max_new_tokens: int = 128) -> str:
+        return self.predict(prompt, max_new_tokens=max_new_tokens).text.strip()
+
+    def predict(self, prompt: str | Example, *, max_new_tokens: int = 128) -> Prediction:
+        """As `ask`, and for an example that requests a place, with that place in the image's pixels."""
         adapter = self._teacher.adapter
-        example = Example(prompt) if isinstance(prompt, str) else prompt
+        example = with_checked_media(Example(prompt) if isinstance(prompt, str) else prompt)
         with adapter.evaluating():
-            return adapter.answer([adapter.encode(example)], max_new_tokens)[0].strip()
+            return adapter.read(example, adapter.answer([adapter.encode(example)], max_new_tokens)[0])
 
     def save(self, folder: str | Path) -> None:
         """Store the run with its report: in a new folder, or in the one it was loaded from or last saved to."""

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,8 @@ from parsp_mm.errors import ParspError, first_line, require, unknown
 from parsp_mm.hashing import digest
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from parsp_mm.backbone.adapter import Adapter
     from parsp_mm.data import Example, Source
     from parsp_mm.method import Method
@@ -37,8 +39,9 @@ def anchor_reference(name: str, folder: Path) -> str:
 
 
 class Registry(Generic[T]):
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, plural: str = "") -> None:
         self.kind = kind
+        self._group = f"parsp_mm.{plural or kind + 's'}"
         self.failures: dict[str, str] = {}
         self._entries: dict[str, T] = {}
         self._discovered = False
@@ -93,7 +96,7 @@ class Registry(Generic[T]):
             return
         self._discovered = True
         users_own = {name: entry for name, entry in self._entries.items() if not _is_built_in(entry)}
-        for point in sorted(entry_points(group=f"parsp_mm.{self.kind}s"), key=lambda point: point.name):
+        for point in sorted(entry_points(group=self._group), key=lambda point: point.name):
             try:
                 loaded = point.load()
             except (Exception, SystemExit) as error:
@@ -131,6 +134,12 @@ methods: "Registry[type[Method]]" = Registry("method")
 formats: "Registry[Callable[[Source], list[Example]]]" = Registry("format")
 metrics: "Registry[type[Metric]]" = Registry("metric")
 sections: "Registry[Callable[[RunFolder], Section | None]]" = Registry("section")
+joiners: "Registry[Callable[[str, Adapter, int], tuple[Adapter, nn.Module]]]" = Registry("encoder")
+"""By an encoder's model type. Gives the joined model, on which the projector is still live, and that projector."""
+studies: "Registry[Callable[[str, Sequence[str], Path], tuple[list[Section], str | None]]]" = Registry(
+    "study", "studies"
+)
+"""From a config's name, `--set` and a folder to a report's sections and the config's notes."""
 
 register_adapter = adapters.register
 register_method = methods.register

@@ -1,18 +1,23 @@
 """A task: named rows, where they come from, and how they are scored."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from parsp_mm.data import Example, Source
-from parsp_mm.errors import ParspError, require, require_positive
+from parsp_mm.data import FILES, Example, Source
+from parsp_mm.errors import ParspError, naming, require, require_positive
 from parsp_mm.hashing import digest, sample
+from parsp_mm.locations import Location
+from parsp_mm.media.cache import content_key
+from parsp_mm.media.rows import mirror_images, with_checked_media
+from parsp_mm.metric import Metric
 from parsp_mm.registry import formats, metrics
 
-Rows = str | Path | Sequence[Example] | None
+Rows = str | Path | Sequence[str | Path] | Sequence[Example] | None
 SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
@@ -21,7 +26,7 @@ ROW_LIMIT_SEED = 0
 
 @dataclass(frozen=True)
 class Task:
-    """Each split is a list of examples, a path, or with `dataset` a split's name. Anchors are tasks too."""
+    """Each split is a list of examples, or one or more paths; with `dataset`, names. Anchors are tasks too."""
 
     name: str
     train: Rows = None
@@ -39,6 +44,8 @@ class Task:
     max_train_rows: int | None = field(default=None, kw_only=True)
     max_validation_rows: int | None = field(default=None, kw_only=True)
     max_test_rows: int | None = field(default=None, kw_only=True)
+    mirror: bool = field(default=False, kw_only=True)
+    """Also train on each picture's mirror image."""
     max_text_tokens: int | None = field(default=None, kw_only=True)
     """Limits each row's prompt, not counting instruction, choices or answer."""
     cut: Literal["middle", "end"] = field(default="middle", kw_only=True)
@@ -72,7 +79,7 @@ class Task:
         return found
 
     def digest(self, split: str) -> str:
-        return digest([row.to_dict() for row in self.rows(split)])
+        return digest([_content(row) for row in self.rows(split)])
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults. Rows given in memory are left out."""
@@ -80,9 +87,8 @@ class Task:
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
         settings["choices"] = tuple(self.choices)
         for split in SPLITS:
-            rows = settings[split]
-            is_location = isinstance(rows, str | os.PathLike)
-            settings[split] = None if not is_location else rows if self.dataset else str(Path(rows).resolve())
+            paths = [path if self.dataset else str(Path(path).resolve()) for path in as_locations(settings[split])]
+            settings[split] = paths[0] if len(paths) == 1 else paths or None
         return {key: value for key, value in settings.items() if key == "name" or value != getattr(blank, key)}
 
     @cached_property
@@ -91,20 +97,59 @@ class Task:
 
     def _load(self, split: str) -> list[Example]:
         given = getattr(self, split)
-        if isinstance(given, str | os.PathLike):
-            source = Source(location=os.fspath(given), dataset=self.dataset, columns=self.columns, options=self.options)
-            examples, where = formats.get(self.format or "auto")(source), source.location
+        if locations := as_locations(given):
+            examples = [row for location in locations for row in self._read_location(location)]
         else:
-            examples, where = list(given), f"task '{self.name}', {split}"
-        require(bool(examples), f"{where}: no rows")
-        completed = [self._complete(row, f"{where}, row {number}") for number, row in enumerate(examples, start=1)]
-        return sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
+            examples = _with_origins(list(given), f"task '{self.name}', {split}")
+        metric = metrics.get(self.metric)()
+        completed = [self._complete(row, metric) for row in examples]
+        # Only the rows that are used: decoding every picture of a large set would take an hour.
+        rows = [
+            with_checked_media(row) for row in sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
+        ]
+        return rows + mirror_images(rows) if self.mirror and split == "train" else rows
 
-    def _complete(self, example: object, origin: str) -> Example:
-        if not isinstance(example, Example):
-            raise ParspError(f"{origin}: expected an Example, found {type(example).__name__}")
-        origin = example.origin or origin
-        require(bool(example.answer.strip()), f"{origin}: the answer is empty")
-        require(bool(example.prompt.strip() or example.image or example.audio), f"{origin}: the prompt is empty")
-        instruction, choices = example.instruction or self.instruction, example.choices or self.choices
-        return replace(example, instruction=instruction, choices=choices, origin=origin)
+    def _read_location(self, text: str) -> list[Example]:
+        location = Location.parse(text)
+        source = Source(
+            location=location.path, part=location.part, dataset=self.dataset, columns=self.columns, options=self.options
+        )
+        examples = location.select(_with_origins(formats.get(self.format or "auto")(source), location.path))
+        require(bool(examples), f"{text}: no rows")
+        return examples
+
+    def _complete(self, example: Example, metric: Metric) -> Example:
+        with naming(example.origin):
+            answer = example.answer or next(iter(Counter(example.answers).most_common(1)), ("",))[0]
+            request = example.request or metric.request or ("box" if example.has_place and not answer else "")
+            if request in ("box", "affordance"):
+                require(example.has_place, "the row has no box, point or heatmap")
+            else:
+                require(bool(answer.strip()), "the answer is empty")
+            require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")
+            instruction, choices = example.instruction or self.instruction, example.choices or self.choices
+            example = replace(example, answer=answer, request=request, instruction=instruction, choices=choices)
+            metric.check(example)
+        return example
+
+
+def as_locations(rows: Rows) -> list[str]:
+    """Empty for rows that are given in memory."""
+    given = [rows] if isinstance(rows, str | os.PathLike) else rows if isinstance(rows, Sequence) else []
+    paths = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
+    return paths if len(paths) == len(given) else []
+
+
+def _with_origins(examples: Sequence[object], where: str) -> list[Example]:
+    require(bool(examples), f"{where}: no rows")
+    checked = []
+    for number, row in enumerate(examples, start=1):
+        if not isinstance(row, Example):
+            raise ParspError(f"{where}, row {number}: expected an Example, found {type(row).__name__}")
+        checked.append(row if row.origin else replace(row, origin=f"{where}, row {number}"))
+    return checked
+
+
+def _content(example: Example) -> dict[str, Any]:
+    """Media count by what is in them, so that they may move."""
+    return {key: content_key(value) if key in FILES else value for key, value in example.to_dict().items()}

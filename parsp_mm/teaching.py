@@ -10,11 +10,10 @@ from torch import nn
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
-from parsp_mm.backbone.loading import fingerprint
 from parsp_mm.console import notice
 from parsp_mm.data import Example
 from parsp_mm.errors import require
-from parsp_mm.hashing import derive_seed, sample
+from parsp_mm.hashing import derive_seed, fingerprint, sample
 from parsp_mm.method import Lesson, Method
 from parsp_mm.protection.deltas import Delta, merged, to_tensors
 from parsp_mm.protection.subspaces import Subspaces
@@ -22,7 +21,7 @@ from parsp_mm.protection.updates import Update, attached
 from parsp_mm.registry import metrics
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry, Learned, replay_file, update_file, versions
-from parsp_mm.runs.scoring import Scorer
+from parsp_mm.runs.scoring import Scored, Scorer
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.workspace import Workspace
 from parsp_mm.task import SPLITS, Task
@@ -81,6 +80,10 @@ class Teacher:
         scratch = self.workspace.scratch(0, self.fingerprint)
         self.scorer.enter(0, task.name, self.scorer.score(task, self.workspace, scratch))
 
+    def score_aside(self, task: Task) -> Scored:
+        with self.adapter.evaluating():
+            return self.scorer.score(task, self.workspace, Scratch())
+
     def learn(self, task: Task, *, score_earlier: bool = True) -> None:
         settings = Training(**self.record.setup.training)
         with self.attempt(task, score_earlier=score_earlier) as attempt:
@@ -107,6 +110,7 @@ class Teacher:
         self._protect_something()
         notice(f"Task {self.stage + 1}: {task.name}")
         scratch = self.workspace.work.within(self.fingerprint, self.record.setup, self._remembered(), description)
+        self.adapter.prepare(self._encode(task, "train") + self._encode(task, "validation"))
         lesson = Lesson(
             adapter=self.adapter,
             rows=self._encode(task, "train"),
@@ -178,10 +182,11 @@ class Teacher:
         """Checks every row too, before any work is done."""
         self.require_untouched()
         require(not self.record.has_entry(task.name), f"the run already has a task or anchor named '{task.name}'")
+        metric = metrics.get(task.metric)
         return {
             "settings": task.to_dict(),
             "digests": task.digests(),
-            "is_loss": metrics.get(task.metric).is_loss,
+            "is_loss": metric.is_loss or metric.is_error,
             "cut_rows": {split: sum(row.was_cut for row in self._encode(task, split)) for split in SPLITS},
         }
 
@@ -195,6 +200,7 @@ class Teacher:
         if (memory := self._memory()) is None:
             return None
         rows, seed = self._encode(task, "train"), self._seed(task, "memory")
+        self.adapter.prepare(sample(rows, memory.rows, seed))
         scratch = scratch.within(memory.settings, self._remembered(), rows, seed)
         tensors = scratch.cached_tensors("subspaces", lambda: memory.remember(self.adapter, rows, seed).tensors)
         return replace(memory, tensors=tensors)
@@ -216,7 +222,7 @@ class Teacher:
         for stage, entry in enumerate(self.record.tasks, start=1):
             if self.run.has(replay_file(stage)):
                 kept = [Example(**row) for row in self.run.rows(replay_file(stage))]
-                rows += self._encode(replace(Task(**entry.settings), train=kept), "train")
+                rows += self._encode(replace(Task(**entry.settings), train=kept, mirror=False), "train")
         return rows
 
     def _encode(self, task: Task, split: str) -> list[Encoded]:

@@ -36,10 +36,13 @@ class Training:
     max_grad_norm: float = 1.0
     patience: int = 1
     """Epochs without a lower validation loss before training stops."""
+    rows_per_medium: int = 1
+    """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     log_with: Literal["tensorboard", "wandb"] | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience")
+        require_positive(self, "rows_per_medium")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
 
@@ -66,6 +69,16 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
     """Linear up and down, with no step wasted at a rate of zero."""
     rising = round(warmup * steps)
     return (step + 1) / rising if step < rising else (steps - step) / (steps - rising)
+
+
+def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
+    if length == 1 or not any(row.medium for row in rows):
+        return rows
+    groups: dict[object, list[Encoded]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(row.medium.key if row.medium else index, []).append(row)
+    runs = [group[start : start + length] for group in groups.values() for start in range(0, len(group), length)]
+    return [row for run in random.Random(seed).sample(runs, len(runs)) for row in run]
 
 
 def _autocast(adapter: Adapter) -> torch.autocast:
@@ -144,6 +157,7 @@ class TaskTrainer:
         steps = []
         for epoch in range(self.settings.epochs):
             order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
+            order = _in_runs(order, self.settings.rows_per_medium, derive_seed(self.seed, "runs", epoch))
             steps += [order[start : start + size] for start in range(0, len(order), size)]
         return steps
 

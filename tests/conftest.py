@@ -30,6 +30,11 @@ tasks:
 """
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["PARSP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @dataclass
 class Outcome:
     status: int

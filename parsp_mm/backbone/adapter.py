@@ -4,12 +4,14 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from parsp_mm.backbone.batches import Batch, Encoded, padded_batch
@@ -22,6 +24,8 @@ from parsp_mm.backbone.prompts import Prompter
 from parsp_mm.console import without_library_bars
 from parsp_mm.data import Example
 from parsp_mm.errors import ParspError, require
+from parsp_mm.metric import Prediction
+from parsp_mm.registry import adapters
 
 DEFAULT_MAX_TOKENS = 2048
 
@@ -34,6 +38,9 @@ class Adapter:
 
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
     """The transformers class that loads the model."""
+
+    medium: ClassVar[str | None] = None
+    """The field of `Example` that it takes beside text."""
 
     # Paths from the model.
     decoder: str | None = None
@@ -73,6 +80,33 @@ class Adapter:
 
     shares_prefixes: bool = True
     """Turned off by the check where a model's results would differ."""
+
+    # Wording.
+    short_answer: str = "\nAnswer the question using a single word or phrase."
+    """Follows a prompt that requests a short answer."""
+    answer_opening: str = ""
+    """Follows the chat template, for a model that must be told not to think first."""
+    answer_closing: str = ""
+
+    @classmethod
+    def for_config(cls, config: Any) -> type["Adapter"]:
+        """The class that serves this checkpoint."""
+        return cls
+
+    @classmethod
+    def around(cls, decoder_config: Any) -> type["Adapter"]:
+        """This class with the layout of the decoder's own family, for a model that can hold any decoder."""
+        inner = adapters.entries().get(decoder_config.model_type, Adapter)
+        return cls if issubclass(cls, inner) else _combined((cls, inner))
+
+    @classmethod
+    def build(cls, config: Any) -> Any:
+        """The architecture, with any weights."""
+        return getattr(transformers, cls.auto_class).from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+    @classmethod
+    def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
 
     def __init__(self, model: Any, processor: Any, *, system: str | None = None, max_tokens: int | None = None) -> None:
         self.model = model
@@ -124,11 +158,36 @@ class Adapter:
     # Examples in, answers out.
 
     def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
+        refused = " or ".join(kind for kind in ("image", "audio") if kind != self.medium)
         require(
             example.image is None and example.audio is None,
-            f"{example.origin or 'the prompt'}: the {type(self).__name__} adapter takes no image or audio",
+            f"{example.origin or 'the prompt'}: the {type(self).__name__} adapter takes no {refused}",
         )
-        return self.prompter.encode(example, max_text_tokens, cut)
+        return self.prompter.encode(self.worded(example), max_text_tokens, cut)
+
+    def worded(self, example: Example) -> Example:
+        """The example with its request and its answer in the model's own words."""
+        require(example.request in ("", "short-answer"), f"{example.origin or 'the prompt'}: a place needs an image")
+        prompt = example.prompt + (self.short_answer if example.request else "")
+        return replace(example, prompt=prompt, answer=example.answer and example.answer + self.answer_closing)
+
+    def render(self, example: Example) -> str:
+        return self.prompter.render(self.worded(example))
+
+    def read(self, example: Example, text: str) -> Prediction:
+        """From the model's own words back to an answer."""
+        return Prediction(text=text.partition(self.answer_closing)[0] if self.answer_closing else text)
+
+    def prepare(self, rows: Sequence[Encoded]) -> None:
+        """Do ahead of time what these rows' batches would otherwise wait for."""
+
+    def embed(self, inputs: dict[str, Any], rows: Sequence[Encoded], places: Sequence[Tensor]) -> dict[str, Any]:
+        """Add the rows' media to the inputs of their tokens, which lie at these flat places."""
+        return inputs
+
+    def media_probes(self) -> list[Example]:
+        """Rows with media, for the check."""
+        return []
 
     def general_examples(self) -> list[Example]:
         """What to protect when a run has no anchor."""
@@ -155,10 +214,13 @@ class Adapter:
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
         """The model's inputs for these rows. Run the forward and the backward pass inside."""
         if not plain and self._can_share(max(row.length for row in rows)):
+            inputs, places = TokenTree(self.device).grow([row.inputs for row in rows])
+            batch = Batch(rows, self.embed(inputs, rows, places), places)
             with tree_attention(self.config):
-                yield Batch(rows, *TokenTree(self.device).grow([row.inputs for row in rows]))
+                yield batch
         else:
-            yield padded_batch(rows, self.prompter.filler, self.device)
+            batch = padded_batch(rows, self.prompter.filler, self.device)
+            yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
 
     def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
         """The model's own logits in fp32, with the head applied at these flat positions only."""
@@ -210,9 +272,8 @@ class Adapter:
 
     @cached_property
     def prompter(self) -> Prompter:
-        tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        limit = min(self._max_tokens or DEFAULT_MAX_TOKENS, self._context)
-        return Prompter(tokenizer, self.model.generation_config.eos_token_id, self._system, limit)
+        stops = self.model.generation_config.eos_token_id
+        return Prompter(self.processor, stops, self._system, self._limit, self.answer_opening)
 
     @property
     def encoding_key(self) -> tuple[object, ...]:
@@ -232,6 +293,7 @@ class Adapter:
         """Every weight that a method may change, under the key by which a stored run knows it."""
         found = {matrix.key: matrix.weight for block in self.blocks for matrix in block.matrices}
         seen = {id(weight.parameter) for weight in found.values()}
+        seen |= {id(frozen) for path in self.frozen_encoders for frozen in self.model.get_submodule(path).parameters()}
         for prefix, part in (("decoder", self.decoder_module), ("head", self.head_module)):
             for path, module in part.named_modules(prefix=prefix):
                 for name, parameter in module.named_parameters(prefix=path, recurse=False):
@@ -240,6 +302,10 @@ class Adapter:
                         linear = linear_weight(module)
                         found[name] = linear if linear and linear.parameter is parameter else Weight(parameter)
         return found
+
+    @property
+    def _limit(self) -> int:
+        return min(self._max_tokens or DEFAULT_MAX_TOKENS, self._context)
 
     @property
     def _context(self) -> int:
@@ -251,3 +317,8 @@ class Adapter:
     def _from_model(self, field: str) -> Any:
         path = getattr(self, field)
         return None if path is None else find_module(self.model, path, field, "the model")
+
+
+@cache
+def _combined(bases: tuple[type[Adapter], ...]) -> type[Adapter]:
+    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})

@@ -12,11 +12,28 @@ POSITIONS_PER_PASS = 4096
 
 
 @dataclass(frozen=True)
+class Medium:
+    path: str
+    key: str
+    """Of its content."""
+
+    @property
+    def symbol(self) -> int:
+        """Stands for its placeholders in a prompt, so that only rows with the same medium share them."""
+        return -1 - int(self.key[:15], 16)
+
+
+@dataclass(frozen=True)
 class Encoded:
     prompt: tuple[int, ...]
     targets: tuple[int, ...]
     """The classes to predict in turn: the answer's tokens, then the end token."""
     was_cut: bool = False
+    medium: Medium | None = None
+
+    @property
+    def placeholders(self) -> list[int]:
+        return [at for at, token in enumerate(self.prompt) if token < 0]
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -50,12 +67,20 @@ class Batch:
 
 
 def plan_passes(rows: Sequence[Encoded]) -> list[list[int]]:
-    """Group rows of like length for passes that need no gradient. Returns their indices."""
+    """Group rows of like length, or with one medium, for passes that need no gradient. Returns their indices."""
+    lengths = {row.medium: row.length for row in rows}
+
+    def order(index: int) -> tuple[int, str, int]:
+        medium, length = rows[index].medium, rows[index].length
+        return (lengths[medium], medium.key, length) if medium else (length, "", length)
+
     passes: list[list[int]] = []
-    for index in sorted(range(len(rows)), key=lambda index: rows[index].length):
-        capacity = min(ROWS_PER_PASS, POSITIONS_PER_PASS // rows[index].length)
-        if not passes or len(passes[-1]) >= capacity:
+    longest = 0
+    for index in sorted(range(len(rows)), key=order):
+        longest = max(longest, rows[index].length)
+        if not passes or len(passes[-1]) >= min(ROWS_PER_PASS, POSITIONS_PER_PASS // longest):
             passes.append([])
+            longest = rows[index].length
         passes[-1].append(index)
     return passes
 

@@ -13,6 +13,7 @@ from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.layout import AdapterError
 from parsp_mm.backbone.layout_checks import agree, answer_logits
 from parsp_mm.backbone.loading import load_weights
+from parsp_mm.backbone.media_adapter import MediaAdapter
 from parsp_mm.protection.deltas import merged, reverting
 from parsp_mm.protection.promises import LEAK_LIMIT, merge_and_measure
 from parsp_mm.protection.region import region_slices
@@ -30,6 +31,19 @@ def can_share_prefixes(adapter: Adapter, rows: Sequence[Encoded]) -> bool:
         return agree(adapter, answer_logits(adapter, rows), expected)
     except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
         return False
+
+
+def cached_equals_own(adapter: Adapter, _: Sequence[Encoded]) -> None:
+    assert isinstance(adapter, MediaAdapter)
+    if not adapter.frozen_encoders:
+        raise AdapterError("`frozen_encoders`", "it must name what turns a file into features", adapter.model)
+    example = adapter.media_probes()[0]
+    inputs = adapter.own_inputs(example)
+    with torch.no_grad():
+        expected = adapter.model(**inputs, use_cache=False).logits[0, -1].float()
+    if not agree(adapter, answer_logits(adapter, [adapter.encode(example)], plain=True)[0], expected):
+        problem = f"the decoder gets more from an {adapter.medium} than is cached and put back"
+        raise AdapterError("`features_from` or `decoder_arguments`", problem, adapter.model)
 
 
 def batched_equals_single(adapter: Adapter, rows: Sequence[Encoded]) -> None:

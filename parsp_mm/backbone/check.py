@@ -43,18 +43,29 @@ def run_checks(model: Any, processor: Any, adapter: str | type[Adapter], device:
         model, processor = load_weights(str(model), skeleton.auto_class, "auto", device), skeleton.processor
     fitted = bind(adapter, model, processor)
     with fitted.evaluating():
-        yield from _prove(fitted, QUICK)
+        rows = _rows_with_media(fitted)
+        yield from _prove(fitted, QUICK | _media_checks(fitted), rows)
         _settle(fitted)
-        yield from _prove(fitted, THOROUGH)
+        yield from _prove(fitted, THOROUGH, rows)
 
 
 def check_before_training(adapter: Adapter) -> None:
-    list(_prove(adapter, QUICK))
+    # The layout shows as well on short rows of text.
+    list(_prove(adapter, QUICK | _media_checks(adapter), adapter.probe_rows()))
     _settle(adapter)
 
 
-def _prove(adapter: Adapter, checks: dict[str, Check]) -> Iterator[str]:
-    rows = adapter.probe_rows()
+def _media_checks(adapter: Adapter) -> dict[str, Check]:
+    claim = f"cached {adapter.medium} features give the model's own logits"
+    return {claim: behaviour_checks.cached_equals_own} if adapter.media_probes() else {}
+
+
+def _rows_with_media(adapter: Adapter) -> list[Encoded]:
+    media = [adapter.encode(example) for example in adapter.media_probes()]
+    return [*media, adapter.probe_rows()[0]] if media else adapter.probe_rows()
+
+
+def _prove(adapter: Adapter, checks: dict[str, Check], rows: Sequence[Encoded]) -> Iterator[str]:
     for claim, check in checks.items():
         try:
             check(adapter, rows)
@@ -71,6 +82,6 @@ def _settle(adapter: Adapter) -> None:
         notice(f"No adapter is registered for '{adapter.model.config.model_type}'; the standard layout fits it.")
     if count := sum(layout.routed_experts is not None for layout in adapter.layouts):
         notice(f"The routed experts of {count} layers have no module to hook: they stay frozen, except under `full`.")
-    if adapter.shares_prefixes and not behaviour_checks.can_share_prefixes(adapter, adapter.probe_rows()):
+    if adapter.shares_prefixes and not behaviour_checks.can_share_prefixes(adapter, _rows_with_media(adapter)):
         adapter.shares_prefixes = False
         notice("This model cannot share prefixes between rows; it runs on padded batches, which is slower.")

@@ -1,6 +1,7 @@
 """Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +28,8 @@ def greedy_config(adapter: "Adapter") -> GenerationConfig:
 
 
 def decode_plainly(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    if any(row.medium for row in rows):
+        return _decode_by_whole_passes(adapter, rows, limit)
     model = adapter.model
     inputs = pad([row.prompt for row in rows], adapter.prompter.filler, adapter.device, left=True)
     shipped, model.generation_config = model.generation_config, greedy_config(adapter)
@@ -41,6 +44,18 @@ def decode_plainly(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> l
     return answers
 
 
+def _decode_by_whole_passes(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    """`generate` would run the encoder again, and cannot serve every way of feeding a medium."""
+    answers: list[list[int]] = [[] for _ in rows]
+    going, stops = list(range(len(rows))), adapter.prompter.stop_tokens
+    while going:
+        so_far = [replace(rows[index], prompt=(*rows[index].prompt, *answers[index]), targets=(0,)) for index in going]
+        with adapter.batch(so_far, plain=True) as batch:
+            chosen = adapter.logits(batch.inputs, batch.answer_positions).argmax(dim=-1).tolist()
+        going = [at for at, token in zip(going, chosen, strict=True) if _accept(answers[at], [token], (), stops, limit)]
+    return answers
+
+
 def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
     tree = TokenTree(adapter.device, past={})
@@ -49,6 +64,7 @@ def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) 
     with tree_attention(adapter.config):
         while drafts:
             inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()])
+            inputs = adapter.embed(inputs, [rows[index] for index in drafts], places)
             counts = [len(draft) + 1 for draft in drafts.values()]
             wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
             choices = adapter.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.layout import AdapterError
 from parsp_mm.console import without_library_bars
 from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
-from parsp_mm.hashing import digest
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -54,7 +52,7 @@ def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
     require(isinstance(chosen, type) and issubclass(chosen, Adapter), f"{adapter} is not a subclass of Adapter")
     if chosen.auto_class == Adapter.auto_class:
         _require_causal(config)
-    return chosen
+    return chosen.for_config(config)
 
 
 def _require_causal(config: Any) -> None:
@@ -88,7 +86,7 @@ def unregistered(config: Any, error: ParspError) -> ModelError:
 
 
 @contextmanager
-def _loading(name: str, part: str) -> Iterator[None]:
+def loading(name: str, part: str) -> Iterator[None]:
     try:
         yield
     except ParspError:
@@ -97,31 +95,35 @@ def _loading(name: str, part: str) -> Iterator[None]:
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
 
 
+def load_config(name: str) -> Any:
+    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
+        require((Path(name) / "config.json").is_file(), f"{name}: no model here (it has no config.json)")
+    # A plug-in may bring its model's classes too.
+    adapters.entries()
+    with loading(name, "config"):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def load_skeleton(
     name: str, adapter: str | type[Adapter], processor_options: Mapping[str, Any], **prompting: Any
 ) -> Adapter:
     """The adapter on a model without weights: enough to find a wrong path and to encode rows."""
-    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
-        require((Path(name) / "config.json").is_file(), f"{name}: no model here (it has no config.json)")
-    with _loading(name, "config"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = load_config(name)
     chosen = choose_adapter(adapter, config)
-    with _loading(name, "architecture"), init_empty_weights():
-        model = getattr(transformers, chosen.auto_class).from_config(
-            config, dtype=torch.float32, trust_remote_code=False
-        )
+    with loading(name, "architecture"), init_empty_weights():
+        model = chosen.build(config)
     # The layout first: its faults are the more telling ones.
     skeleton = bind(chosen, model, None, **prompting)
-    with _loading(name, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **processor_options)
+    with loading(name, "tokenizer"):
+        skeleton.processor = chosen.load_processor(name, processor_options)
+    tokenizer = getattr(skeleton.processor, "tokenizer", skeleton.processor)
     require(bool(tokenizer("a", add_special_tokens=False)["input_ids"]), f"model '{name}' has no tokenizer files")
-    skeleton.processor = tokenizer
     return skeleton
 
 
 def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
     place = choose_device(device)
-    with _loading(name, "weights"), without_library_bars():
+    with loading(name, "weights"), without_library_bars():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
             name,
@@ -133,9 +135,3 @@ def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
     missing = sorted(report["missing_keys"])
     require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
     return model.to(place).eval()
-
-
-def fingerprint(model: torch.nn.Module) -> str:
-    """Identifies the weights, whatever a release of transformers calls them."""
-    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in model.parameters())
-    return digest(sorted(sha256(content.data).hexdigest() for content in contents))

@@ -37,22 +37,44 @@ class Attribution:
     targets: Tensor
     weights: Tensor
     """Per position. Each row counts the same, however many of its targets are scored."""
+    owners: Tensor
+    """Per position, its row."""
 
     @classmethod
-    def measure(cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1) -> "Attribution":
+    def measure(
+        cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1, blocks: Sequence[Block] = ()
+    ) -> "Attribution":
         scored = scored_targets(rows, targets_per_row)
-        found, targets, weights = Trace(sum(map(len, scored))), [], []
+        found, targets, owners = Trace(sum(map(len, scored))), [], []
         for group in progress(plan_passes(rows), "attributing"):
             wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
             with adapter.batch([rows[index] for index in group]) as batch:
-                found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(adapter.blocks))
+                found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(blocks or adapter.blocks))
             targets += [rows[index].targets[at] for index in group for at in scored[index]]
-            weights += [1 / (len(scored[index]) * len(rows)) for index in group for _ in scored[index]]
-        device = adapter.device
-        return cls(adapter.lens(), found, torch.tensor(targets, device=device), torch.tensor(weights, device=device))
+            owners += [index for index in group for _ in scored[index]]
+        weights = [1 / (len(scored[index]) * len(rows)) for index in owners]
+        return cls(
+            adapter.lens(), found, *(torch.tensor(one, device=adapter.device) for one in (targets, weights, owners))
+        )
 
     def screen(self, block: Block) -> Tensor:
         """Eq. 3 to first order for every unit, from one gradient through the lens."""
+        return (self.weights @ self._first_order(block)).view(block.units, -1).sum(dim=1).cpu()
+
+    def exact(self, block: Block, units: Sequence[int]) -> Tensor:
+        return torch.stack([self.weights @ gains for gains in self._exact_gains(block, units)]).cpu()
+
+    def by_row(self, block: Block, *, exact: bool) -> Tensor:
+        """[rows, units], whose mean over rows is the score."""
+        if exact:
+            gains = torch.stack(self._exact_gains(block, range(block.units)), dim=1)
+        else:
+            gains = self._first_order(block).unflatten(1, (block.units, -1)).sum(dim=2)
+        rows = int(self.owners.max()) + 1
+        return gains.new_zeros(rows, block.units).index_add(0, self.owners, gains * self.weights[:, None] * rows).cpu()
+
+    def _first_order(self, block: Block) -> Tensor:
+        """[positions, channels]"""
         writes = self._writes(block)
         gradients: list[Tensor] = []
         for part in torch.arange(len(self.targets)).split(POSITIONS_PER_GRADIENT):
@@ -60,18 +82,17 @@ class Attribution:
                 residual = writes.residual[part].requires_grad_()
                 log_probability = -cross_entropy(self.lens.logits(residual), self.targets[part], reduction="sum")
                 gradients += torch.autograd.grad(log_probability, residual)
-        gains = (torch.cat(gradients) @ writes.directions.T) * writes.activations
-        return (self.weights @ gains).view(block.units, -1).sum(dim=1).cpu()
+        return (torch.cat(gradients) @ writes.directions.T) * writes.activations
 
     @torch.no_grad()
-    def exact(self, block: Block, units: Sequence[int]) -> Tensor:
+    def _exact_gains(self, block: Block, units: Sequence[int]) -> list[Tensor]:
         """Eq. 3 itself. The head is applied once to the residual and once to each direction, not to each sum."""
         lens, writes = self.lens, self._writes(block)
         projected = lens.project(writes.residual)
         before = self._log_probabilities(projected, lens.norm.inverse_rms(writes.residual), slice(None))
         step = max(1, LOGITS_PER_CHUNK.get(projected.device.type, LOGITS_PER_CHUNK_ELSEWHERE) // projected.shape[1])
         parts = [slice(start, start + step) for start in range(0, len(projected), step)]
-        scores = []
+        gains = []
         for some in torch.tensor(units).split(max(1, UNITS_PER_PROJECTION // block.unit_width)):
             channels = block.columns_of(some.tolist()).view(len(some), -1)
             for own, own_projected in zip(channels, lens.project(writes.directions[channels]), strict=True):
@@ -81,8 +102,8 @@ class Attribution:
                     self._log_probabilities(projected[at].addmm(activations[at], own_projected), inverse_rms[at], at)
                     for at in parts
                 ]
-                scores.append(self.weights @ (torch.cat(after) - before))
-        return torch.stack(scores).cpu()
+                gains.append(torch.cat(after) - before)
+        return gains
 
     def _log_probabilities(self, projected: Tensor, inverse_rms: Tensor, part: slice) -> Tensor:
         return -cross_entropy(self.lens.finish(projected, inverse_rms), self.targets[part], reduction="none")

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from parsp_mm.errors import require, unknown
 from parsp_mm.report.figures import dumbbells, lines, panels
 from parsp_mm.report.section import Cell, Section, Table
-from parsp_mm.report.statistics import group_runs, mean_and_spread, paired_difference, run_names
-from parsp_mm.report.summary import SUMMARIES, metric_of, scored_anchors, stage_names
+from parsp_mm.report.statistics import change_over_rows, group_runs, mean_and_spread, paired_difference, run_names
+from parsp_mm.report.summary import SUMMARIES, details_table, metric_of, scored_anchors, stage_names
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.results import averaged_tasks
 
@@ -33,7 +33,40 @@ def comparison_sections(runs: Sequence[RunFolder], against: str | None) -> list[
             "takes these trained models as given. Over runs: a paired t interval, which needs several seeds or orders."
         )
         sections.append(Section(f"Differences from {against}", text, tables=[_differences_table(groups, against)]))
-    return [*sections, Section("Tasks at the end", tables=[_tasks_table(runs)])]
+    if _anchor_titles(runs):
+        text = (
+            "What each method left of the anchors, with a paired 95% bootstrap interval over rows, beside how well it "
+            "learned: a method that learns nothing forgets nothing."
+        )
+        sections.insert(1, Section("Anchors", text, tables=[_anchors_table(groups)]))
+    return [*sections, Section("Tasks at the end", tables=[_tasks_table(runs), *_details_tables(runs)])]
+
+
+def _anchors_table(groups: Groups) -> Table:
+    table = Table("anchors", ["anchor", "group", "before", "after", "change", "from", "to", "AP", "FP"], [])
+    for anchor, title in _anchor_titles([run for group in groups.values() for run in group]).items():
+        for name, group in groups.items():
+            before, after = (mean_and_spread(run.record.scores[at].get(anchor) for run in group)[0] for at in (0, -1))
+            if before is not None and after is not None:
+                interval = change_over_rows(group, anchor) or (None, None)
+                learned = (mean_and_spread(run.results[key] for run in group)[0] for key in ("ap", "fp"))
+                table.rows.append([title, name, before, after, after - before, *interval, *learned])
+    return table
+
+
+def _details_tables(runs: Sequence[RunFolder]) -> list[Table]:
+    entries = {entry.name: entry for run in runs for entry in run.record.entries}
+    tables = []
+    for name, entry in entries.items():
+        alike = {
+            run_name: run
+            for run_name, run in zip(run_names(runs), runs, strict=True)
+            if any(other.name == name and metric_of(other) == metric_of(entry) for other in run.record.entries)
+        }
+        bases = {run.record.base.fingerprint for run in alike.values()}
+        start = {"zero-shot": (next(iter(alike.values())), 0)} if len(bases) == 1 else {}
+        tables.append(details_table(entry, "run", start | {run_name: (run, -1) for run_name, run in alike.items()}))
+    return [table for table in tables if table]
 
 
 def _anchor_titles(runs: Sequence[RunFolder]) -> dict[str, str]:

@@ -29,7 +29,7 @@ def write_run_report(run: RunFolder) -> None:
     record, results = run.record, run.results
     with rc_context(STYLE):
         sections = [*(build(run) for build in LEADING), *_added(run), *(build(run) for build in FOLLOWING)]
-        _write(
+        write_page(
             run.path,
             title=f"{record.label or results['method']} on {Path(record.setup.model).name or 'a model'}",
             subtitle=" → ".join(results["tasks"]) or "No task has been learned yet.",
@@ -46,7 +46,9 @@ def write_comparison(runs: Sequence[RunFolder], folder: Path, against: str | Non
     models = dict.fromkeys(Path(run.record.setup.model).name for run in runs)
     with rc_context(STYLE):
         sections = comparison_sections(runs, against)
-        _write(folder, title=f"{len(runs)} runs compared", subtitle=", ".join(models), headlines={}, sections=sections)
+        write_page(
+            folder, title=f"{len(runs)} runs compared", subtitle=", ".join(models), headlines={}, sections=sections
+        )
     return sections
 
 
@@ -60,7 +62,7 @@ def _added(run: RunFolder) -> list[Section | None]:
     return found
 
 
-def _write(
+def write_page(
     folder: Path, *, title: str, subtitle: str, headlines: Mapping[str, tuple[str, str]], sections: Sequence[Section]
 ) -> None:
     images = {}

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
 from parsp_mm.report.section import Cell, Section, Table
-from parsp_mm.report.summary import metric_of, score_table, scored_anchors, stage_names
+from parsp_mm.report.summary import details_table, metric_of, score_table, scored_anchors, stage_names
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Record
 from parsp_mm.runs.results import averaged_tasks
@@ -52,6 +52,12 @@ def anchors(run: RunFolder) -> Section | None:
             lines(panel, title, stage_names(record), series, legend=False)
         section.figures[f"anchors-{start // ANCHORS_PER_FIGURE + 1}" if start else "anchors"] = figure
     return section
+
+
+def details(run: RunFolder) -> Section | None:
+    stages = {name: (run, stage) for stage, name in enumerate(stage_names(run.record))}
+    tables = [table for entry in run.record.entries if (table := details_table(entry, "after", stages))]
+    return Section("In detail", tables=tables) if tables else None
 
 
 def _layer_count(record: Record) -> int:
@@ -154,6 +160,8 @@ def samples(run: RunFolder) -> Section | None:
     table = Table("samples", ["task", "prompt", "true answer", "at the start", "when learned", "at the end"], [])
     for stage, task in enumerate(record.tasks, start=1):
         learned = [] if task.is_loss else run.predictions(stage, task.name)
+        # A place is better drawn than listed.
+        learned = learned if learned and learned[0]["answer"] else []
         start, end = (run.predictions(at, task.name) for at in (0, len(record.tasks)))
         # An answer that was lost comes first, since that is what a reader looks for.
         lost = [index for index, row in enumerate(learned) if end and end[index]["score"] < row["score"]]
@@ -177,5 +185,5 @@ def settings(run: RunFolder) -> Section:
     return Section("Settings", tables=[Table("settings", ["key", "value"], rows, "Every setting and version")])
 
 
-LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (scores, anchors)
+LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (scores, anchors, details)
 FOLLOWING: tuple[Callable[[RunFolder], Section | None], ...] = (regions, capacity, training, samples, settings)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -15,6 +16,7 @@ RESAMPLES = 2000
 CONFIDENCE = 0.95
 
 Interval = tuple[float, float]
+Scored = list[dict[str, Any]]
 
 
 def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
@@ -69,20 +71,15 @@ def paired_difference(group: Sequence[RunFolder], reference: Sequence[RunFolder]
         return None
     gaps = [run.results["fp"] - partner.results["fp"] for run, partner in pairs]
     generator = np.random.default_rng(0)
-    resampled = []
-    for _, task in averaged_tasks(pairs[0][0].record):
-        # [pair, side, score or weight, row]; every run gets the same draw of rows.
-        rows = np.array([[_final_rows(run, task.name) for run in pair] for pair in pairs])
-        count = rows.shape[-1]
-        draws = generator.multinomial(count, np.full(count, 1 / count), size=RESAMPLES).T
-        means = (rows[:, :, 0] * rows[:, :, 1]) @ draws / (rows[:, :, 1] @ draws)
-        resampled.append((means[:, 0] - means[:, 1]).mean(axis=0))
-    low, high = np.quantile(np.mean(resampled, axis=0), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    resampled = [
+        _resampled_gaps([[run.predictions(-1, task.name) for run in pair] for pair in pairs], generator)
+        for _, task in averaged_tasks(pairs[0][0].record)
+    ]
     over_runs = None
     if len(gaps) > 1:
         margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(gaps) - 1) * stats.sem(gaps))
         over_runs = fmean(gaps) - margin, fmean(gaps) + margin
-    return Difference(len(pairs), fmean(gaps), (float(low), float(high)), over_runs)
+    return Difference(len(pairs), fmean(gaps), _interval(np.mean(resampled, axis=0)), over_runs)
 
 
 def _pairing(run: RunFolder) -> str:
@@ -90,6 +87,28 @@ def _pairing(run: RunFolder) -> str:
     return digest(run.record.setup.seed, tasks)
 
 
-def _final_rows(run: RunFolder, name: str) -> list[list[float]]:
-    rows = run.predictions(len(run.record.tasks), name)
-    return [[row["score"] for row in rows], [row["weight"] for row in rows]]
+def change_over_rows(runs: Sequence[RunFolder], name: str) -> Interval | None:
+    """Of a score from the start to the end, averaged over runs with the same test rows."""
+    pairs = [[run.predictions(-1, name), run.predictions(0, name)] for run in runs]
+    if not all(rows for pair in pairs for rows in pair):
+        return None
+    return _interval(_resampled_gaps(pairs, np.random.default_rng(0)))
+
+
+def _resampled_gaps(pairs: Sequence[Sequence[Scored]], generator: np.random.Generator) -> Any:
+    """Every run gets the same draws. Rows on one picture or clip are drawn together, since they are not independent."""
+    media = [row.get("image") or row.get("audio") or index for index, row in enumerate(pairs[0][0])]
+    units = {medium: number for number, medium in enumerate(dict.fromkeys(media))}
+    draws = generator.multinomial(len(units), np.full(len(units), 1 / len(units)), size=RESAMPLES).T
+    draws = draws[[units[medium] for medium in media]]
+    # [pair, side, row]
+    scores, weights = (
+        np.array([[[row[key] for row in side] for side in pair] for pair in pairs]) for key in ("score", "weight")
+    )
+    means = (scores * weights) @ draws / (weights @ draws)
+    return (means[:, 0] - means[:, 1]).mean(axis=0)
+
+
+def _interval(resampled: Any) -> Interval:
+    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(low), float(high)

@@ -1,6 +1,11 @@
 """A run's scores as one table, for the terminal and the page alike."""
 
+from collections.abc import Mapping
+
+from parsp_mm.metric import Metric
+from parsp_mm.registry import metrics
 from parsp_mm.report.section import Cell, Table
+from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry, Record
 
 START = "start"
@@ -27,3 +32,18 @@ def score_table(record: Record) -> Table:
         for stage, scores in zip(stage_names(record), record.scores, strict=True)
     ]
     return Table("scores", ["after", *columns], rows)
+
+
+def details_table(entry: Entry, first_column: str, stages: Mapping[str, tuple[RunFolder, int]]) -> Table | None:
+    """A task's score and its metric's further figures, for each named model. None if the metric has none."""
+    metric = metrics.entries().get(metric_of(entry))
+    if metric is None or metric.summary is Metric.summary:
+        return None
+    found = {
+        name: {metric_of(entry): run.record.scores[stage][entry.name], **metric().summary(rows)}
+        for name, (run, stage) in stages.items()
+        if (rows := run.predictions(stage, entry.name))
+    }
+    columns = list(dict.fromkeys(key for figures in found.values() for key in figures))
+    cells: list[list[Cell]] = [[name, *map(figures.get, columns)] for name, figures in found.items()]
+    return Table(f"details-{entry.name}", [f"{entry.name}, {first_column}", *columns], cells) if cells else None

@@ -1,9 +1,10 @@
 """What a command prints when it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from parsp_mm.report.pages import PAGE, write_comparison
+from parsp_mm.report.section import Section
 from parsp_mm.report.summary import SUMMARIES, score_table
 from parsp_mm.report.tables import print_table, shown
 from parsp_mm.runs.folder import RunFolder
@@ -16,8 +17,11 @@ def print_run(run: RunFolder, folder: Path) -> None:
 
 
 def print_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> None:
-    for section in write_comparison(runs, folder, against):
-        for table in section.tables:
-            if table.name != "tasks":
-                print_table(table)
+    sections = write_comparison(runs, folder, against)
+    print_sections(sections, folder, {table.name for section in sections for table in section.tables} - {"tasks"})
+
+
+def print_sections(sections: Sequence[Section], folder: Path, tables: Collection[str]) -> None:
+    for table in (table for section in sections for table in section.tables if table.name in tables):
+        print_table(table)
     print(f"Report: {folder / PAGE}")

@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 
 from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.loading import fingerprint
 from parsp_mm.console import progress
 from parsp_mm.errors import ParspError
+from parsp_mm.hashing import fingerprint
 from parsp_mm.method import NULL_SPACE, REGION, make_method
 from parsp_mm.protection.deltas import from_tensors
 from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share

@@ -11,12 +11,34 @@ from pydantic import TypeAdapter, ValidationError
 from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
 from parsp_mm.runs.record import without_secrets
-from parsp_mm.task import SPLITS, Task
+from parsp_mm.task import SPLITS, Task, as_locations
 
 T = TypeVar("T")
 
 # They change where or how a run is computed, not what it gives.
 FREE_TO_CHANGE = ("device", "training.log_with", "training.gradient_checkpointing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join:
+    encoder: str
+    tasks: list[Any]
+    """What the projector trains on, all mixed."""
+    frames_per_token: int = 4
+    epochs: int = 3
+    batch_size: int = 8
+    lr: float = 1e-3
+    seed: int = 0
+    """Apart from the run's, so that a grid's runs have one base model."""
+    model: str = field(default="", init=False)
+    """The config's own, which the joined one then replaces."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.tasks), "tasks is empty")
+        require_positive(self, "frames_per_token", "epochs", "batch_size", "lr")
+
+    def identity(self) -> dict[str, Any]:
+        return vars(self) | {"tasks": [task.to_dict() | task.digests() for task in self.tasks]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +57,8 @@ class Config:
     system: str | None = None
     max_tokens: int | None = None
     processor: dict[str, Any] = field(default_factory=dict)
+    join: Any = None
+    """Makes `model` listen."""
     zero_shot: bool = True
     scoring: Literal["all", "ends"] = "all"
     """`ends`: each task when it is learned and after the last one, which is all that AP, FP and Forget need."""
@@ -51,6 +75,8 @@ class Config:
         for key in ("anchors", "tasks"):
             settings[key] = [task.to_dict() | task.digests() for task in settings[key]]
         settings["processor"] = without_secrets(self.processor)
+        if self.join:
+            settings |= {"model": self.join.model, "join": self.join.identity()}
         return {key: value for key, value in settings.items() if key not in ("task_defaults", "notes")}
 
 
@@ -85,7 +111,7 @@ def _admits_none(hint: Any) -> bool:
 
 
 def parse_task(given: object, where: str, folder: Path) -> Task:
-    task = typed(Task, given, where, dict.fromkeys(SPLITS, str | None))
+    task = typed(Task, given, where, dict.fromkeys(SPLITS, str | list[str] | None))
     try:
         metrics.get(task.metric)
         formats.get(task.format or "auto")
@@ -94,9 +120,11 @@ def parse_task(given: object, where: str, folder: Path) -> Task:
     if task.dataset:
         return replace(task, dataset=_local_or_hub(task.dataset, folder))
     paths: dict[str, Any] = {
-        split: str(folder / Path(path).expanduser()) for split in SPLITS if (path := getattr(task, split))
+        split: [str(folder / Path(path).expanduser()) for path in as_locations(rows)]
+        for split in SPLITS
+        if (rows := getattr(task, split))
     }
-    return replace(task, **paths)
+    return replace(task, **{split: some[0] if len(some) == 1 else some for split, some in paths.items()})
 
 
 def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
@@ -122,12 +150,23 @@ def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
     return replace(
         config,
         model=_local_or_hub(config.model, folder),
+        join=_parse_join(config, folder) if config.join else None,
         adapter=anchor_reference(config.adapter, folder),
         method={"name": name, **typed(method_class(name), settings, "method").to_dict()},
         training=asdict(typed(Training, config.training, "training")),
         tasks=tasks,
         anchors=anchors,
     )
+
+
+def _parse_join(config: Config, folder: Path) -> Join:
+    join = typed(Join, config.join, "join")
+    tasks = [parse_task(task, f"join.tasks.{index}", folder) for index, task in enumerate(join.tasks)]
+    for task in tasks:
+        require(bool(task.train), f"join: task '{task.name}' has no train rows")
+    join = replace(join, encoder=_local_or_hub(join.encoder, folder), tasks=tasks)
+    object.__setattr__(join, "model", _local_or_hub(config.model, folder))
+    return join
 
 
 def _local_or_hub(name: str, folder: Path) -> str:

@@ -1,5 +1,6 @@
 """Write a plain checkpoint."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,14 +15,16 @@ def require_free(folder: Path) -> None:
     require(is_free, f"{folder} exists and is not empty; export to a new folder")
 
 
-def export_model(adapter: Adapter, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+def export_model(adapter: Adapter, folder: Path, notes: Mapping[str, str] = {}) -> None:
+    """`notes` are further files' texts. The folder appears whole or not at all."""
     require_free(folder)
     folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as beside:
             adapter.save(Path(beside) / "model")
+            for name, text in notes.items():
+                (Path(beside) / "model" / name).write_text(text)
             if folder.exists():
                 folder.rmdir()
             (Path(beside) / "model").rename(folder)

@@ -12,6 +12,7 @@ from parsp_mm.runs.config import Config, parse_config, typed
 from parsp_mm.runs.config_file import assign, find_config, read_config
 from parsp_mm.runs.files import file_name
 from parsp_mm.runs.folder import RunFolder, holds_run, locked, runs_in_grid
+from parsp_mm.runs.joining import with_joined_model
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.stream import check_config, run_stream
 from parsp_mm.runs.workspace import Workspace
@@ -92,6 +93,10 @@ def run_cells(cells: Sequence[Cell], out: Path) -> list[RunFolder]:
     require(not (is_grid and holds_run(out)), f"{out} holds a single run, not a grid; choose another folder")
     require(is_grid or not runs_in_grid(out), f"{out} holds a grid, not a single run; choose another folder")
     workspace = Workspace(shared=Scratch(out / SHARED) if is_grid else None)
+    if cells[0].config.join:
+        with locked(out):
+            tasks = [task for cell in cells for task in cell.config.tasks]
+            cells = [replace(cell, config=with_joined_model(cell.config, out, tasks)) for cell in cells]
     for cell in cells:
         check_config(cell.config, out / cell.folder, workspace)
     runs = []

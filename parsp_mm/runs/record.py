@@ -8,6 +8,8 @@ from typing import Any
 from parsp_mm.errors import require
 
 FORMAT = 1
+JOINED_MODEL = "joined-model"
+"""The folder, in a run's or its grid's, of a base model that the config made."""
 
 
 @dataclass(kw_only=True)

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.loading import bind, fingerprint, load_skeleton, load_weights
+from parsp_mm.backbone.loading import bind, load_skeleton, load_weights
 from parsp_mm.errors import require, unknown
+from parsp_mm.hashing import fingerprint
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import update_file
+from parsp_mm.runs.record import JOINED_MODEL, update_file
 
 
 def require_consent(name: str, trust_code: bool) -> None:
@@ -22,7 +23,7 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     """The model before any task; `model` says where it is if it has moved."""
     setup = run.record.setup
     require_consent(setup.adapter, trust_code)
-    name = str(model or setup.model)
+    name = str(model or _joined_model(run) or setup.model)
     require(bool(name), f"{run.path} was made from a model in memory; say where it is saved, with --model or model=")
     prompting = {"system": setup.system, "max_tokens": setup.max_tokens}
     skeleton = load_skeleton(name, setup.adapter, setup.processor, **prompting)
@@ -32,6 +33,15 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
     )
     return bind(type(skeleton), weights, skeleton.processor, **prompting)
+
+
+def _joined_model(run: RunFolder) -> Path | None:
+    """It moves with the run."""
+    if run.path is None or Path(run.record.setup.model).name != JOINED_MODEL:
+        return None
+    return next(
+        (place / JOINED_MODEL for place in (run.path, run.path.parent) if (place / JOINED_MODEL).is_dir()), None
+    )
 
 
 def stage_after(run: RunFolder, task: str | None) -> int:

@@ -26,7 +26,9 @@ class Scorer:
 
     def score(self, task: Task, workspace: Workspace, scratch: Scratch) -> Scored:
         require(bool(task.rows("test")), f"task '{task.name}' has no test rows")
-        scored = score_rows(self.adapter, task, workspace.encode(self.adapter, task, "test"), scratch)
+        rows = workspace.encode(self.adapter, task, "test")
+        self.adapter.prepare(rows)
+        scored = score_rows(self.adapter, task, rows, scratch)
         notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric})")
         return scored
 

@@ -1,12 +1,14 @@
 """Run a config's stream into a folder, or go on with it; and add a task to a stored run."""
 
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
+from typing import Any
 
 from parsp_mm.backbone.loading import choose_device, load_skeleton
 from parsp_mm.console import notice
 from parsp_mm.errors import require
 from parsp_mm.learner import Learner, teacher_of
+from parsp_mm.method import method_class
 from parsp_mm.report.pages import write_run_report
 from parsp_mm.runs.config import Config, differences
 from parsp_mm.runs.folder import WORK, RunFolder, holds_run, locked
@@ -15,7 +17,7 @@ from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.workspace import Workspace
 from parsp_mm.task import SPLITS, Task
 from parsp_mm.teaching import Teacher
-from parsp_mm.training import require_tracker
+from parsp_mm.training import Training, require_tracker
 
 
 def check_config(config: Config, out: Path, workspace: Workspace) -> None:
@@ -24,7 +26,7 @@ def check_config(config: Config, out: Path, workspace: Workspace) -> None:
     if holds_run(out):
         stored = RunFolder.open(out).record.config
         require(stored is not None, f"{out} holds a run that no config made; choose another folder")
-        changes = differences(stored, identity)
+        changes = differences(_with_later_keys(stored or {}, config), identity)
         require(
             not changes,
             f"{out} holds a run of another config: {'; '.join(changes[:5])}. "
@@ -37,6 +39,15 @@ def check_config(config: Config, out: Path, workspace: Workspace) -> None:
     for task in (*config.anchors, *config.tasks):
         for split in SPLITS:
             workspace.encode(skeleton, task, split)
+
+
+def _with_later_keys(stored: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A key that was added after the run was stored had, in effect, its default."""
+    completed = dict(stored)
+    for key, kind in (("training", Training), ("method", method_class(config.method["name"]))):
+        defaults = {item.name: item.default for item in fields(kind) if item.default is not MISSING}
+        completed[key] = defaults | stored.get(key, {})
+    return completed
 
 
 def run_stream(config: Config, out: Path, workspace: Workspace, label: str | None = None) -> RunFolder:

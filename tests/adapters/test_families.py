@@ -1,4 +1,4 @@
-"""Every registered adapter, on its real transformers class."""
+"""Every registered text adapter, on its real transformers class."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from parsp_mm import Learner, check_adapter, registry
 from parsp_mm.backbone.check import QUICK, THOROUGH, check_before_training
 from parsp_mm.runs.audit import audit_run
 
-FAMILIES = list(registry.adapters.entries())
+FAMILIES = [name for name, adapter in registry.adapters.entries().items() if not adapter.medium]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 

@@ -1,0 +1,64 @@
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from parsp_mm import Adapter, SpeechAdapter, register_adapter
+from parsp_mm.registry import joiners
+
+from .audio_marker import MARKER, mark_audio
+from .joined_speech_model import MODEL_TYPE, JoinedConfig, JoinedModel, JoinedProcessor
+
+
+@register_adapter(MODEL_TYPE)
+class JoinedSpeech(SpeechAdapter):
+    """What `parsp join` makes: a Whisper encoder before any supported language model."""
+
+    frozen_encoders: tuple[str, ...] = ("audio_tower", "projector")
+
+    @classmethod
+    def for_config(cls, config: Any) -> type[Adapter]:
+        return cls.around(config.text_config)
+
+
+class _WithLiveProjector(JoinedSpeech):
+    """Caches the encoder's output, and projects it in every batch."""
+
+    frozen_encoders = ("audio_tower",)
+
+    @torch.no_grad()
+    def run_encoder(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        return {"frames": self.model.stacked_frames(inputs["input_features"], len(self.placeholders_in(inputs)))}
+
+    def embeddings_from(self, features: dict[str, Tensor]) -> Tensor:
+        projected: Tensor = self.model.projector(features["frames"])
+        return projected
+
+
+@joiners.register("whisper")
+def join_whisper(encoder: str, language: Adapter, frames_per_token: int) -> tuple[Adapter, nn.Module]:
+    whisper = transformers.WhisperModel.from_pretrained(encoder, dtype=language.dtype, use_safetensors=True)
+    tokenizer, text = language.prompter.tokenizer, language.model
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(encoder)
+    processor = JoinedProcessor(extractor, tokenizer, mark_audio(tokenizer), frames_per_token)
+    config = JoinedConfig(
+        text_config=text.config,
+        audio_config=whisper.config,
+        audio_token_id=tokenizer.convert_tokens_to_ids(MARKER),
+        frames_per_token=frames_per_token,
+        tie_word_embeddings=language.is_tied,
+    )
+    with init_empty_weights():
+        model: Any = JoinedModel(config)
+    model.audio_tower, model.language_model = whisper.encoder, text
+    model.config.text_config, model.generation_config = text.config, text.generation_config
+    norm, linear = model.projector.to_empty(device="cpu")
+    norm.reset_parameters()
+    # A clip starts out as large as a word does.
+    typical = text.get_input_embeddings()(torch.arange(min(1000, len(tokenizer) - 1), device=language.device))
+    nn.init.normal_(linear.weight, std=float(typical.detach().float().std()) / linear.in_features**0.5)
+    nn.init.zeros_(linear.bias)
+    model.to(language.device).eval()
+    return _WithLiveProjector.around(text.config)(model, processor), model.projector

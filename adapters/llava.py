@@ -1,0 +1,19 @@
+from typing import Any
+
+from parsp_mm import Adapter, VisionAdapter, register_adapter
+
+
+@register_adapter("llava")
+class Llava(VisionAdapter):
+    """Around any registered decoder. Places are cells of a 10 x 10 grid."""
+
+    frozen_encoders = ("model.vision_tower", "model.multi_modal_projector")
+
+    @classmethod
+    def for_config(cls, config: Any) -> type[Adapter]:
+        return cls.around(config.text_config)
+
+    @property
+    def logit_cap(self) -> None:
+        """This class never applies the cap that its decoder's config may name."""
+        return None

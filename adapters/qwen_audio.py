@@ -1,0 +1,28 @@
+from typing import Any
+
+import transformers
+
+from parsp_mm import SpeechAdapter, register_adapter
+
+
+@register_adapter("qwen2_audio")
+class Qwen2Audio(SpeechAdapter):
+    """Clips of up to 30 s."""
+
+    frozen_encoders = ("model.audio_tower", "model.multi_modal_projector")
+
+
+@register_adapter("qwen2_5_omni", "qwen2_5_omni_thinker")
+class OmniThinker(SpeechAdapter):
+    """Only the thinker of Qwen2.5-Omni is loaded and exported. It takes sound and text here."""
+
+    auto_class = "Qwen2_5OmniThinkerForConditionalGeneration"
+    frozen_encoders = ("model.audio_tower", "model.visual")
+
+    @classmethod
+    def build(cls, config: Any) -> Any:
+        return getattr(transformers, cls.auto_class)(getattr(config, "thinker_config", config))
+
+    @classmethod
+    def load_processor(cls, name: str, options: Any) -> Any:
+        return transformers.Qwen2_5OmniProcessor.from_pretrained(name, **options)

@@ -1,0 +1,68 @@
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parsp_mm import Convention, VisionAdapter, register_adapter
+
+from .qwen import QwenMoe
+
+JSON_BOX = '```json\n[\n\t{"bbox_2d": <numbers>, "label": <label>}\n]\n```'
+JSON_POINT = JSON_BOX.replace("bbox_2d", "point_2d")
+POINT_PROMPT = "Point to the part to use to <phrase>, and output its coordinates in JSON format."
+
+
+@register_adapter("qwen2_vl")
+class Qwen2Vl(VisionAdapter):
+    """Places run from 0 to 1000."""
+
+    frozen_encoders = ("model.visual",)
+    grounding = Convention(
+        prompt="Give the bounding box of <|object_ref_start|><phrase><|object_ref_end|>.",
+        numbers="(#,#),(#,#)",
+        answer="<|object_ref_start|><phrase><|object_ref_end|><|box_start|><numbers><|box_end|>",
+    )
+    affordance = Convention(prompt="Point to the part to use to <phrase>, as (x,y) from 0 to 1000.", numbers="(#,#)")
+
+
+@register_adapter("qwen2_5_vl")
+class Qwen25Vl(VisionAdapter):
+    """Places are pixels of the resized image."""
+
+    frozen_encoders = ("model.visual",)
+    grounding = Convention(
+        prompt="Locate <phrase> in this image and output the bbox coordinates in JSON format.",
+        numbers="[#, #, #, #]",
+        answer=JSON_BOX,
+        scale="resized",
+    )
+    affordance = Convention(prompt=POINT_PROMPT, numbers="[#, #]", answer=JSON_POINT, scale="resized")
+
+    def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        images = self.processor.image_processor
+        step, limits = images.patch_size * images.merge_size, images.size
+        height, width = smart_resize(size[1], size[0], step, limits["shortest_edge"], limits["longest_edge"])
+        return width, height
+
+
+@register_adapter("qwen3_vl", "qwen3_vl_moe")
+class Qwen3Vl(VisionAdapter, QwenMoe):
+    """Places run from 0 to 1000. Image features also enter after the first layers (deepstack)."""
+
+    frozen_encoders = ("model.visual",)
+    grounding = Convention(
+        prompt='Locate every object that matches the description "<phrase>" in the image. '
+        "Report bbox coordinates in JSON format.",
+        numbers="[#, #, #, #]",
+        answer=JSON_BOX,
+    )
+    affordance = Convention(prompt=POINT_PROMPT, numbers="[#, #]", answer=JSON_POINT)
+
+    def features_from(self, given: Mapping[str, Any], at: Tensor) -> dict[str, Tensor]:
+        return super().features_from(given, at) | {"deepstack": torch.stack(given["deepstack_visual_embeds"], dim=1)}
+
+    def decoder_arguments(self, features: dict[str, Tensor], is_medium: Tensor) -> dict[str, Any]:
+        return {"visual_pos_masks": is_medium, "deepstack_visual_embeds": list(features["deepstack"].unbind(1))}

@@ -1,0 +1,11 @@
+from parsp_mm import VisionAdapter, register_adapter
+
+
+@register_adapter("idefics3", "smolvlm")
+class SmolVlm(VisionAdapter):
+    """SmolVLM and Idefics3. Places are cells of a 10 x 10 grid."""
+
+    frozen_encoders = ("model.vision_model", "model.connector")
+    # Splitting makes up to 17 tiles of one picture.
+    processor_defaults = {"do_image_splitting": False}  # noqa: RUF012
+    short_answer = "\nGive a very brief answer."

@@ -1,0 +1,67 @@
+"""Synthetic pictures of two coloured shapes, for the demo."""
+
+import random
+from typing import Any
+
+from parsp_mm import Example, Source, register_format
+from parsp_mm.errors import require
+
+COLOURS = ("red", "green", "blue", "yellow")
+SHAPES = ("circle", "square", "triangle")
+PICTURES = 24
+WIDTH, HEIGHT, RADIUS = 320, 240, 46
+
+
+@register_format("drawn-shapes")
+def read_drawn_shapes(source: Source) -> list[Example]:
+    """`#questions`, `#boxes` or `#codes`, all on the same pictures. No file is read."""
+    parts = {"questions": _questions, "boxes": _boxes, "codes": _codes}
+    source.check(parts=parts)
+    require(bool(source.part), f"drawn-shapes: name a part: {', '.join(parts)}")
+    return [
+        Example(**row, image=image, group=str(number), origin=f"drawn picture {number}")
+        for number, (image, figures) in enumerate(map(_draw, range(PICTURES)))
+        for row in parts[source.part](figures)
+    ]
+
+
+def _draw(number: int) -> tuple[Any, list[dict[str, Any]]]:
+    from PIL import Image, ImageDraw
+
+    from parsp_mm.media.images import image_file
+
+    generator = random.Random(number)
+    picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
+    pen, figures = ImageDraw.Draw(picture), []
+    for half, (colour, shape) in enumerate(zip(generator.sample(COLOURS, 2), generator.sample(SHAPES, 2), strict=True)):
+        x = WIDTH * (1 + 2 * half) // 4 + generator.randint(-6, 6)
+        is_low = generator.random() < 0.5
+        y = HEIGHT * (1 + 2 * is_low) // 4 + generator.randint(-6, 6)
+        box = x - RADIUS, y - RADIUS, x + RADIUS, y + RADIUS
+        if shape == "triangle":
+            pen.polygon([(x, box[1]), (box[0], box[3]), (box[2], box[3])], fill=colour)
+        else:
+            (pen.ellipse if shape == "circle" else pen.rectangle)(box, fill=colour)
+        place = f"{'bottom' if is_low else 'top'} {'right' if half else 'left'}"
+        figures.append({"colour": colour, "shape": shape, "box": box, "place": place})
+    return image_file(picture), figures
+
+
+def _questions(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    present = [figure["shape"] for figure in figures]
+    return [
+        *({"prompt": f"What color is the {one['shape']}?", "answer": one["colour"]} for one in figures),
+        *({"prompt": f"Is there a {shape}?", "answer": "yes" if shape in present else "no"} for shape in SHAPES),
+    ]
+
+
+def _boxes(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    phrases = ("{colour} {shape}, {place}", "the {place} {shape}", "{colour} one at the {place}", "{place} shape")
+    return [{"prompt": phrase.format(**one), "box": one["box"]} for one in figures for phrase in phrases]
+
+
+def _codes(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A made-up rule that takes a look at the picture: each colour has its bin."""
+    bins = dict(zip(COLOURS, ("fire", "grass", "water", "sun"), strict=True))
+    phrases = ("Which bin takes the {shape}?", "Name the bin for the {shape}.")
+    return [{"prompt": phrase.format(**one), "answer": bins[one["colour"]]} for one in figures for phrase in phrases]

@@ -1,0 +1,75 @@
+"""What the readers of native layouts have in common."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from parsp_mm import ParspError, Source
+from parsp_mm.errors import first_line, require
+from parsp_mm.media.cache import as_file
+
+from .records import Record, hub_records, json_values, parquet_records
+
+
+@contextmanager
+def expecting(where: object, what: str) -> Iterator[None]:
+    """A record of another shape becomes a message."""
+    try:
+        yield
+    except KeyError as error:
+        raise ParspError(f"{where}: expected {what}, but {error} is missing") from None
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ParspError(f"{where}: expected {what} ({first_line(error)})") from None
+
+
+def json_value(path: Path) -> Any:
+    return next((value for _, value in json_values(path)), None)
+
+
+def is_table(source: Source) -> bool:
+    """A hub copy, or one of its files."""
+    return bool(source.dataset) or source.location.lower().endswith(".parquet")
+
+
+def is_on(source: Source, option: str) -> bool:
+    """A config's values are text."""
+    value = str(source.options.get(option, False)).lower()
+    require(value in ("true", "false"), f"{source.location}: the option {option} is true or false, not '{value}'")
+    return value == "true"
+
+
+def table_records(source: Source) -> list[Record]:
+    if source.dataset:
+        return hub_records(source.dataset, source.options.get("subset"), source.location)
+    return parquet_records(Path(source.location), bool)
+
+
+def media_path(where: str, cell: Any, folder: Path) -> Path:
+    """From a path, or from a table's cell with the file's bytes."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return as_file(cell)
+    require(isinstance(cell, str | Path), f"{where}: expected a path or a file's bytes, not {type(cell).__name__}")
+    return cell if isinstance(cell, Path) else folder.absolute() / cell.strip().replace("\\", "/")
+
+
+def find_folder(source: Source, beside: Path, usual: Sequence[str]) -> Path:
+    """Where the pictures are: as the option `images` says, or in the first usual place that exists."""
+    given = source.options.get("images")
+    places = [(beside / Path(name).expanduser()).resolve() for name in ([given] if given else usual)]
+    found = next((place for place in places if place.is_dir()), None)
+    if found is None:
+        raise ParspError(f"{source.location}: no image folder at {places[0]}; name it with options.images")
+    return found
+
+
+def visible_files(folder: Path, pattern: str) -> list[Path]:
+    """Without what file managers and archivers leave behind."""
+    require(folder.is_dir(), f"{folder}: no such folder")
+    return sorted(
+        path
+        for path in folder.glob(pattern)
+        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )

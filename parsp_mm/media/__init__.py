@@ -1,0 +1,1 @@
+"""Images and sounds: read lazily, checked early, and encoded once."""
