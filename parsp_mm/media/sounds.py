@@ -29,6 +29,7 @@ def _read(path: str | Path) -> tuple[NDArray[np.float32], int]:
             # A writer that streams leaves the largest number in place of the length.
             sizes = [(int(stated), int(held)) for stated, held in re.findall(CUT_SHORT, file.extra_info)]
             is_cut = any(held + 8 < stated < UNKNOWN_LENGTH for stated, held in sizes) or promised > 2**62
+            is_cut |= "Junk after the last page" in file.extra_info and "lacks an end-of-stream" in file.extra_info
             require(not is_cut, f"{path} is truncated: it holds less sound than its header promises")
             require(rate <= MAX_RATE, f"{path} claims {rate:,} samples a second; the limit is {MAX_RATE:,}")
             require(promised <= MAX_SECONDS * rate, f"{path} is longer than {MAX_SECONDS} s; split it")

@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from parsp_mm import ParspError, Task
 
@@ -103,7 +104,7 @@ def test_a_data_set_gives_the_names_of_its_class_labels(tmp_path, monkeypatch):
 
 def test_the_data_command_shows_columns_choices_and_media_as_understood(parsp, tmp_path):
     (tmp_path / "my pictures").mkdir()
-    (tmp_path / "my pictures/a.png").touch()
+    Image.new("RGB", (4, 4)).save(tmp_path / "my pictures/a.png")
     (tmp_path / "rows.csv").write_text("Body,Desk,choices,image\nHi,sales,sales | help,my pictures\\a.png\n")
     outcome = parsp("data", tmp_path / "rows.csv", "--set", "columns.prompt=body", "--set", "columns.answer=Desk")
     image = str(tmp_path / "my pictures/a.png")

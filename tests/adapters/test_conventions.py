@@ -1,0 +1,83 @@
+"""Boxes and points, into each model's own words and back."""
+
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import tiny_media
+from parsp_mm import Example, registry
+from parsp_mm.media.boxes import centre
+from parsp_mm.media.images import image_file
+
+NAMES = [name for name, adapter in registry.adapters.entries().items() if adapter.medium == "image"]
+SIZE = (640, 300)
+adapter = cache(tiny_media.adapter)
+
+
+@pytest.fixture(scope="module")
+def picture():
+    return image_file(Image.new("RGB", SIZE))
+
+
+def span(length):
+    return st.lists(st.floats(0, length), min_size=2, max_size=2, unique=True).map(sorted)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("kind", ["box", "affordance"])
+@given(across=span(SIZE[0]), down=span(SIZE[1]))
+def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, across, down):
+    fitted, box = adapter(name), (across[0], down[0], across[1], down[1])
+    example = Example('player "7" (1,2)', image=picture, box=box, request=kind)
+    found = fitted.read(example, fitted.prompter.decode(list(fitted.encode(example).targets))).box
+    convention = fitted.grounding if kind == "box" else fitted.affordance
+    units = {"pixels": SIZE, "resized": fitted.seen_size(SIZE)}.get(convention.scale, (convention.scale,) * 2)
+    # Half a unit, except that a box has at least one whole cell.
+    allowed = [side / count * (1 if convention.cells else 0.5) + 1e-6 for side, count in zip(SIZE, units, strict=True)]
+    expected = centre(box) * 2 if convention.is_point else box
+    assert all(
+        abs(got - wanted) <= allowed[at % 2] for at, (got, wanted) in enumerate(zip(found, expected, strict=True))
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "written"),
+    [
+        ("idefics3", "box", "1247"),
+        ("llava", "affordance", "35"),
+        ("qwen2_vl", "box", "<|box_start|>(100,200),(500,800)<|box_end|>"),
+        ("qwen2_5_vl", "box", '{"bbox_2d": [11, 11, 56, 45], "label": "it"}'),
+        ("qwen3_vl", "box", '{"bbox_2d": [100, 200, 500, 800], "label": "it"}'),
+        ("robobrain-2.0", "affordance", "[64, 60, 320, 240]"),
+        ("robobrain-2.0-thinking", "box", "[64, 60, 320, 240]</answer>"),
+        ("robobrain-2.5", "box", "[100, 200, 500, 800]"),
+        ("robobrain-2.5", "affordance", "[(300, 500)]"),
+    ],
+)
+def test_each_family_writes_its_own_way(picture, name, kind, written):
+    assert written in adapter(name).worded(Example("it", image=picture, box=(64, 60, 320, 240), request=kind)).answer
+
+
+def test_resized_pixels_are_those_of_the_processors_grid(picture):
+    fitted = adapter("qwen2_5_vl")
+    _, height, width = fitted.own_inputs(Example("it", image=picture))["image_grid_thw"][0].tolist()
+    assert fitted.seen_size(SIZE) == (14 * width, 14 * height) == (112, 56)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("idefics3", text) for text in ("", "Yes.", "123", "12345", "5211")]
+    + [("qwen3_vl", text) for text in ("[1, 2, 3]", "[500, 2, 3, 4]", "bbox_2d: none", "[1, 2, 3, 4")],
+)
+def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
+    assert adapter(name).read(Example("it", image=picture, request="box"), text).box is None
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "qwen2_5_vl"])
+@given(st.text("0123456789[](),.- e\n٣", max_size=30))
+def test_whatever_is_read_lies_in_the_picture(picture, name, text):
+    box = adapter(name).read(Example("it", image=picture, request="box"), text).box
+    assert box is None or (0 <= box[0] <= box[2] <= SIZE[0] and 0 <= box[1] <= box[3] <= SIZE[1])

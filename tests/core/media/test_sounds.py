@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import soundfile
+
+import tiny_media
+from parsp_mm import Example, ParspError, Task
+from parsp_mm.media.sounds import load_sound, sample_count
+
+
+def tone(rate, seconds=1.0):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "rate", "channels"),
+    [
+        ("a.wav", "PCM_16", 16000, 1),
+        ("a.wav", "ULAW", 8000, 1),
+        ("a.wav", "FLOAT", 48000, 6),
+        ("a.flac", "PCM_24", 44100, 2),
+        ("a.ogg", "VORBIS", 22050, 2),
+        ("a.mp3", "MPEG_LAYER_III", 44100, 1),
+    ],
+)
+def test_every_format_rate_and_channel_count_gives_the_same_tone(tmp_path, name, subtype, rate, channels):
+    soundfile.write(tmp_path / name, np.tile(tone(rate)[:, None], channels), rate, subtype)
+    samples = load_sound(tmp_path / name, 16000)
+    assert len(samples) == sample_count(tmp_path / name, 16000) == 16000
+    np.testing.assert_allclose(samples[1000:-1000], tone(16000)[1000:-1000], atol=0.03)
+
+
+@pytest.mark.parametrize("name", ["cut.wav", "cut.flac", "cut.ogg", "cut.mp3"])
+def test_a_truncated_clip_is_never_used_in_silence(tmp_path, name):
+    path = tmp_path / name
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, 64000), 16000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(ParspError, match=f"row 1: .*{name} is (truncated|damaged)"):
+        Task("t", [Example("", "a", audio=path)]).digests()
+
+
+def test_a_clip_that_was_streamed_without_its_length_is_whole(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
+    content = path.read_bytes()
+    at = content.index(b"data") + 4
+    path.write_bytes(content[:at] + b"\xff" * 4 + content[at + 4 :])
+    assert sample_count(path, 16000) == 16000
+
+
+def test_an_empty_or_corrupt_clip_is_named_with_its_row(tmp_path):
+    (tmp_path / "nothing.wav").touch()
+    (tmp_path / "words.wav").write_text("no sound here")
+    soundfile.write(tmp_path / "header.wav", np.zeros(0), 16000)
+    soundfile.write(tmp_path / "nan.wav", np.full(8000, np.nan), 16000, "FLOAT")
+    soundfile.write(tmp_path / "long.wav", np.zeros(601 * 100), 100)
+    causes = {"nothing": "empty", "words": "damaged", "header": "empty", "nan": "damaged", "long": "longer than 600 s"}
+    for name, cause in causes.items():
+        with pytest.raises(ParspError, match=f"row 1: .*{name}.wav is {cause}"):
+            Task("t", [Example("", "a", audio=tmp_path / f"{name}.wav")]).digests()
+
+
+@pytest.mark.parametrize("name", ["qwen2_audio", "qwen2_5_omni_thinker", "parsp_joined_speech"])
+def test_a_clip_longer_than_the_model_hears_is_refused_not_cut(tmp_path, name):
+    soundfile.write(tmp_path / "a.wav", tone(8000, 2.5), 8000)
+    with pytest.raises(ParspError, match=r"line 7: .*lasts 2.5 s, and this model hears at most 2 s"):
+        tiny_media.adapter(name).encode(Example("", "a", audio=tmp_path / "a.wav", origin="line 7"))
