@@ -69,6 +69,7 @@ def plan_probe(name: str, assignments: Sequence[str]) -> tuple[Config, Probe]:
     with naming(path := find_config(name)):
         raw = read_config(path, assignments)
         probe = typed(Probe, raw.pop("probe", None) or {}, "probe")
+        require(not raw.pop("grid", None), "a probe takes no grid")
         config = parse_config(raw, path.resolve().parent)
         require(len(config.tasks) > 1, "a probe compares two tasks or more")
     return config, probe

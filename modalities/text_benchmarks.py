@@ -7,11 +7,13 @@ from pathlib import Path
 from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.errors import require, unknown
 
-from .layouts import is_on, json_value
+from .layouts import expecting, is_on, json_value, visible_files
 from .own_rows import read_own_rows
-from .records import csv_rows, read_text
+from .records import csv_rows, json_records, read_text
 
 LETTERS = ("A", "B", "C", "D")
+CHOOSE_LETTER = "Answer the multiple-choice question with the letter of the right option."
+ANSWER_ONLY = "Answer the question. Give only the answer."
 
 
 @register_format("cl-benchmark")
@@ -65,8 +67,7 @@ def read_mmlu(source: Source) -> list[Example]:
             require(bool(question), f"{where}: the question is empty")
             require(answer in LETTERS, f"{where}: the answer must be A, B, C or D, not '{answer}'")
             lines = [question, *(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))]
-            instruction = "Answer the multiple-choice question with the letter of the right option."
-            examples.append(Example("\n".join(lines), answer, instruction=instruction, origin=where))
+            examples.append(Example("\n".join(lines), answer, instruction=CHOOSE_LETTER, origin=where))
     return examples
 
 
@@ -82,6 +83,43 @@ def read_gsm8k(source: Source) -> list[Example]:
         number = number.strip().replace(",", "")
         examples.append(replace(row, answer=number if is_on(source, "final_only") else f"{working}#### {number}"))
     return examples
+
+
+@register_format("trace")
+def read_trace(source: Source) -> list[Example]:
+    """`<task>/<split>.json`. A first line that all rows share is the instruction, which is never cut."""
+    rows = read_own_rows(source)
+    first = rows[0].prompt.partition("\n")[0] if rows else ""
+    if not all(row.prompt.startswith(f"{first}\n") for row in rows):
+        return rows
+    return [replace(row, instruction=first, prompt=row.prompt.removeprefix(f"{first}\n")) for row in rows]
+
+
+@register_format("bbh")
+def read_bbh(source: Source) -> list[Example]:
+    """One `<task>.json`, or a folder of them."""
+    parts = (replace(source, location=str(path)) for path in _files(source, "*.json"))
+    return [replace(row, instruction=ANSWER_ONLY) for part in parts for row in read_own_rows(part)]
+
+
+@register_format("agieval")
+def read_agieval(source: Source) -> list[Example]:
+    """One `<task>.jsonl`, or a folder of them. Rows with several right options are left out."""
+    source.check()
+    examples = []
+    for where, row in (record for path in _files(source, "*.jsonl") for record in json_records(path, bool)):
+        with expecting(where, "a `question` with `options` and a `label`, or with an `answer`"):
+            options, answer = row.get("options") or [], row.get("label") or row["answer"]
+            if not options or len(answer) == 1:
+                prompt = "\n".join(filter(None, (row.get("passage"), row["question"], *options)))
+                instruction = CHOOSE_LETTER if options else ANSWER_ONLY
+                examples.append(Example(prompt, "".join(answer), instruction=instruction, origin=where))
+    return examples
+
+
+def _files(source: Source, pattern: str) -> list[Path]:
+    path = Path(source.location)
+    return visible_files(path, pattern) if path.is_dir() else [path]
 
 
 def _subject(file: Path) -> str:

@@ -171,7 +171,7 @@ class Learner:
         """As `ask`, and for an example that requests a place, with that place in the image's pixels."""
         adapter = self._teacher.adapter
         example = with_checked_media(Example(prompt) if isinstance(prompt, str) else prompt)
-        with adapter.evaluating():
+        with self._teacher.answering():
             return adapter.read(example, adapter.answer([adapter.encode(example)], max_new_tokens)[0])
 
     def save(self, folder: str | Path) -> None:
@@ -186,6 +186,7 @@ class Learner:
     def export(self, folder: str | Path) -> None:
         """A plain checkpoint with its processor."""
         self._teacher.require_idle()
+        self._teacher.method.require_mergeable()
         export_model(self._teacher.adapter, Path(folder))
 
 

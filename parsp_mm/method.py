@@ -1,13 +1,17 @@
 """The contract of a continual-learning method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.errors import from_settings, require, require_positive
+from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.subspaces import Subspaces
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import methods
@@ -30,6 +34,10 @@ class Lesson:
     memory: Subspaces | None = None
     scratch: Scratch = field(default_factory=Scratch)
     """For slow results that should outlive an interruption."""
+    earlier_deltas: Callable[[], Iterable[Mapping[str, Delta]]] = tuple
+    """Reads each earlier task's deltas, by weight key."""
+    kept_apart: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the last task's update kept apart from the weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +51,8 @@ class Method(ABC):
 
     reference_lr: ClassVar[float] = 1e-4
     lr_exponent: ClassVar[float] = 0.5
+    unmergeable: ClassVar[str] = ""
+    """Why there is no plain export, if there is none."""
 
     def __post_init__(self) -> None:
         require_positive(self, "lr")
@@ -67,6 +77,21 @@ class Method(ABC):
 
     def capacity(self, memory: Subspaces) -> dict[str, dict[str, float]]:
         return {}
+
+    def coverage(self, memory: Subspaces) -> list[float]:
+        """For each of the tasks last remembered, the share of its energy that is protected now."""
+        return []
+
+    def answering(self, adapter: Adapter, kept_apart: Mapping[str, Tensor]) -> AbstractContextManager[object]:
+        """Puts what was kept apart on the model, while it is scored or asked."""
+        return nullcontext()
+
+    def require_mergeable(self) -> None:
+        require(
+            not self.unmergeable,
+            f"this method cannot be merged into a plain checkpoint: {self.unmergeable}. "
+            "Use the run through `parsp ask`, `parsp eval` or `Learner.load`.",
+        )
 
     def learning_rate(self, adapter: Adapter) -> float:
         scaled = self.reference_lr * min(1.0, REFERENCE_SIZE / adapter.size) ** self.lr_exponent

@@ -13,7 +13,7 @@ from parsp_mm.errors import ParspError, naming, require, require_positive
 from parsp_mm.hashing import digest, sample
 from parsp_mm.locations import Location
 from parsp_mm.media.cache import content_key
-from parsp_mm.media.rows import mirror_images, with_checked_media
+from parsp_mm.media.rows import mirror_images, with_checked_media, without_long_clips
 from parsp_mm.metric import Metric
 from parsp_mm.registry import formats, metrics
 
@@ -44,6 +44,8 @@ class Task:
     max_train_rows: int | None = field(default=None, kw_only=True)
     max_validation_rows: int | None = field(default=None, kw_only=True)
     max_test_rows: int | None = field(default=None, kw_only=True)
+    max_seconds: float | None = field(default=None, kw_only=True)
+    """Rows with a longer clip are left out, and counted."""
     mirror: bool = field(default=False, kw_only=True)
     """Also train on each picture's mirror image."""
     max_text_tokens: int | None = field(default=None, kw_only=True)
@@ -60,7 +62,7 @@ class Task:
         require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")
         require(self.cut in ("middle", "end"), f"cut must be 'middle' or 'end', not {self.cut!r}")
         limits = [f"max_{split}_rows" for split in SPLITS]
-        require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "lr", "epochs")
+        require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
 
     def rows(self, split: str) -> list[Example]:
         """One split's examples, read once; none if the task lacks that split."""
@@ -80,6 +82,16 @@ class Task:
 
     def digest(self, split: str) -> str:
         return digest([_content(row) for row in self.rows(split)])
+
+    def test_rows_in_train(self) -> int:
+        """By input alone, whatever its letter case and spacing."""
+
+        def question(row: Example) -> tuple[str, ...]:
+            files = (content_key(path) for path in (row.image, row.audio) if path)
+            return *f"{row.instruction} {row.prompt}".lower().split(), *files
+
+        seen = set(map(question, self.rows("train")))
+        return sum(question(row) in seen for row in self.rows("test"))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults. Rows given in memory are left out."""
@@ -107,6 +119,7 @@ class Task:
         rows = [
             with_checked_media(row) for row in sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
         ]
+        rows = without_long_clips(rows, self.max_seconds, f"{self.name}, {split}") if self.max_seconds else rows
         return rows + mirror_images(rows) if self.mirror and split == "train" else rows
 
     def _read_location(self, text: str) -> list[Example]:

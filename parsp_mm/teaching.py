@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
@@ -15,12 +15,13 @@ from parsp_mm.data import Example
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, fingerprint, sample
 from parsp_mm.method import Lesson, Method
-from parsp_mm.protection.deltas import Delta, merged, to_tensors
+from parsp_mm.protection.capacity import capacity_warnings
+from parsp_mm.protection.deltas import Delta, from_tensors, merged, to_tensors
 from parsp_mm.protection.subspaces import Subspaces
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.registry import metrics
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import Entry, Learned, replay_file, update_file, versions
+from parsp_mm.runs.record import Entry, Learned, apart_file, replay_file, update_file, versions
 from parsp_mm.runs.scoring import Scored, Scorer
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.workspace import Workspace
@@ -39,6 +40,7 @@ class Attempt:
     scratch: Scratch
     lr: float | None = None
     history: History = field(default_factory=History)
+    kept_apart: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Teacher:
@@ -71,7 +73,8 @@ class Teacher:
             memory = self._remember(anchor, scratch)
         if anchor.rows("test"):
             notice(f"Scoring the anchor {anchor.name}")
-            self.scorer.enter(self.stage, anchor.name, self.scorer.score(anchor, self.workspace, scratch))
+            with self.answering():
+                self.scorer.enter(self.stage, anchor.name, self.scorer.score(anchor, self.workspace, scratch))
         self.record.anchors.append(entry)
         self._keep(anchor, entry, memory)
 
@@ -81,8 +84,15 @@ class Teacher:
         self.scorer.enter(0, task.name, self.scorer.score(task, self.workspace, scratch))
 
     def score_aside(self, task: Task) -> Scored:
-        with self.adapter.evaluating():
+        with self.answering():
             return self.scorer.score(task, self.workspace, Scratch())
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        # During a task, its update is on the model already.
+        kept_apart = {} if self._is_training else self._kept_apart()
+        with self.adapter.evaluating(), self.method.answering(self.adapter, kept_apart):
+            yield
 
     def learn(self, task: Task, *, score_earlier: bool = True) -> None:
         settings = Training(**self.record.setup.training)
@@ -117,13 +127,15 @@ class Teacher:
             seed=self._seed(task, "region"),
             memory=self._memory(),
             scratch=scratch,
+            earlier_deltas=lambda: (from_tensors(self.run.tensors(update_file(at + 1))) for at in range(self.stage)),
+            kept_apart=self._kept_apart(),
         )
         update = self.method.begin(lesson)
         self._is_training = True
         try:
             with attached(self.adapter, update, self._seed(task, "start")) as parameters:
                 yield (attempt := Attempt(update=update, parameters=parameters, scratch=scratch))
-                deltas = update.deltas()
+                deltas, attempt.kept_apart = update.deltas(), update.kept_apart()
         finally:
             self._is_training = False
         self._conclude(task, description, attempt, deltas, score_earlier)
@@ -144,7 +156,8 @@ class Teacher:
     ) -> None:
         self.require_untouched()
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
-        require(math.isfinite(norm), f"task '{task.name}': the update became NaN or infinite, and was discarded")
+        is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in attempt.kept_apart.values())
+        require(is_finite, f"task '{task.name}': the update became NaN or infinite, and was discarded")
         with merged(self.adapter.weights, deltas):
             entry = Learned(
                 **description,
@@ -157,17 +170,20 @@ class Teacher:
                 validation_losses=attempt.history.validation_losses,
                 environment=versions() | {"device": self.adapter.device.type},
             )
-            scratch = self.workspace.work.within(entry.fingerprint)
+            scratch = self.workspace.work.within(entry.fingerprint, entry)
             memory = self._remember(task, scratch)
             self.scorer.known[task.name] = task
             due = [*(self.record.tasks if score_earlier else []), entry, *self.record.anchors]
-            scored = self.scorer.score_again(due, self.workspace, scratch)
+            with self.method.answering(self.adapter, attempt.kept_apart):
+                scored = self.scorer.score_again(due, self.workspace, scratch)
         self.record.tasks.append(entry)
         self.record.scores.append({})
         self.record.predictions.append({})
         for name, rows in scored.items():
             self.scorer.enter(self.stage, name, rows)
         self.run.add(update_file(self.stage), to_tensors(deltas))
+        if attempt.kept_apart:
+            self.run.add(apart_file(self.stage), attempt.kept_apart)
         if count := math.ceil(round(self.method.replay * len(task.rows("train")), 6)):
             kept = sample(task.rows("train"), count, self._seed(task, "replay"))
             self.run.add(replay_file(self.stage), [example.to_dict() for example in kept])
@@ -183,12 +199,18 @@ class Teacher:
         self.require_untouched()
         require(not self.record.has_entry(task.name), f"the run already has a task or anchor named '{task.name}'")
         metric = metrics.get(task.metric)
+        if repeated := task.test_rows_in_train():
+            notice(f"{task.name}: {repeated} of {len(task.rows('test'))} test rows also occur in its train rows")
         return {
+            "test_rows_in_train": repeated,
             "settings": task.to_dict(),
             "digests": task.digests(),
             "is_loss": metric.is_loss or metric.is_error,
             "cut_rows": {split: sum(row.was_cut for row in self._encode(task, split)) for split in SPLITS},
         }
+
+    def _kept_apart(self) -> dict[str, Tensor]:
+        return self.run.tensors(apart_file(self.stage)) if self.run.has(apart_file(self.stage)) else {}
 
     def _memory(self) -> Subspaces | None:
         empty = self.method.new_memory()
@@ -212,6 +234,10 @@ class Teacher:
         self.scorer.known[task.name] = task
         if memory is not None:
             entry.protected, entry.capacity = True, self.method.capacity(memory)
+            names, shares = [one.name for one in self._remembered()], self.method.coverage(memory)
+            entry.coverage = dict(zip(names[len(names) - len(shares) :], shares, strict=True))
+            for warning in capacity_warnings(entry.coverage, entry.capacity):
+                notice(f"  Warning: {warning}")
             if self.record.memory:
                 self.run.discard(self.record.memory)
             self.record.memory = f"memory-{len(self._remembered()):03}.safetensors"

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,6 +28,7 @@ from parsp_mm.metric import Prediction
 from parsp_mm.registry import adapters
 
 DEFAULT_MAX_TOKENS = 2048
+_COMBINED: dict[tuple[type, type], type["Adapter"]] = {}
 
 
 class Adapter:
@@ -97,7 +98,10 @@ class Adapter:
     def around(cls, decoder_config: Any) -> type["Adapter"]:
         """This class with the layout of the decoder's own family, for a model that can hold any decoder."""
         inner = adapters.entries().get(decoder_config.model_type, Adapter)
-        return cls if issubclass(cls, inner) else _combined((cls, inner))
+        if issubclass(cls, inner):
+            return cls
+        combined: type[Adapter] = type(cls.__name__, (cls, inner), {"__module__": cls.__module__})
+        return _COMBINED.setdefault((cls, inner), combined)
 
     @classmethod
     def build(cls, config: Any) -> Any:
@@ -317,8 +321,3 @@ class Adapter:
     def _from_model(self, field: str) -> Any:
         path = getattr(self, field)
         return None if path is None else find_module(self.model, path, field, "the model")
-
-
-@cache
-def _combined(bases: tuple[type[Adapter], ...]) -> type[Adapter]:
-    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})

@@ -31,7 +31,8 @@ class SpeechAdapter(MediaAdapter):
         count = sample_count(path, self.rate)
         require(
             count <= self.max_seconds * self.rate,
-            f"{path} lasts {count / self.rate:.1f} s, and this model hears at most {self.max_seconds:g} s; split it",
+            f"{path} lasts {count / self.rate:.1f} s, and this model hears at most {self.max_seconds:g} s. "
+            "Split it, or leave such clips out with max_seconds.",
         )
         return count
 

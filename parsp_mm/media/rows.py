@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from parsp_mm.console import notice
 from parsp_mm.data import Example
 from parsp_mm.errors import naming, require
 
@@ -18,9 +19,9 @@ SIDE = re.compile(r"\b(left|right)(?=\b|most|hand)", re.IGNORECASE)
 def with_checked_media(example: Example) -> Example:
     with naming(example.origin):
         if example.audio:
-            from parsp_mm.media.sounds import sample_count
+            from parsp_mm.media.sounds import duration
 
-            sample_count(example.audio, 1)
+            duration(example.audio)
         if example.image:
             return _with_checked_image(example, example.image)
         require(not example.has_place, "a box, point or heatmap needs an image")
@@ -49,6 +50,18 @@ def _with_checked_image(example: Example, image: str | Path) -> Example:
         require(x1 < x2 and y1 < y2, f"the box {list(example.box)} is empty; give x1, y1, x2, y2, not width and height")
         require(max(example.box) > 1, f"the box {list(example.box)} is at most one pixel; give pixels, not fractions")
     return example
+
+
+def without_long_clips(examples: list[Example], seconds: float, where: str) -> list[Example]:
+    from parsp_mm.media.sounds import duration
+
+    kept = [row for row in examples if not row.audio or duration(row.audio) <= seconds]
+    require(bool(kept), f"{where}: every clip is longer than max_seconds ({seconds:g})")
+    if len(kept) < len(examples):
+        notice(
+            f"{where}: {len(examples) - len(kept)} of {len(examples)} clips last over {seconds:g} s and are left out"
+        )
+    return kept
 
 
 def mirror_images(examples: list[Example]) -> list[Example]:

@@ -56,8 +56,13 @@ def load_sound(path: str | Path, rate: int) -> NDArray[np.float32]:
     return resampled[: sample_count(path, rate)]
 
 
-def sample_count(path: str | Path, rate: int) -> int:
+def duration(path: str | Path) -> float:
     """Decodes the whole clip once, so that a damaged one is found early."""
+    count, rate = _length(file_state(path))
+    return count / rate
+
+
+def sample_count(path: str | Path, rate: int) -> int:
     count, own_rate = _length(file_state(path))
     return math.floor(count * rate / own_rate)
 

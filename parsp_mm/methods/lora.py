@@ -1,14 +1,15 @@
 """Sequential LoRA through peft: each task trains a fresh adapter, which is then merged."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.errors import require, require_positive
 from parsp_mm.method import Lesson, Method
+from parsp_mm.methods.through_peft import PeftUpdate
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import register_method
@@ -35,31 +36,40 @@ class Lora(Method):
         return _LoraUpdate(self, lesson.adapter)
 
 
-class _LoraUpdate(Update):
-    def __init__(self, settings: Lora, adapter: Adapter) -> None:
-        self._settings = settings
-        self._model = adapter.model
-        self._matrices = {matrix.module: matrix for block in adapter.blocks for matrix in block.matrices}
-        self._layers: dict[str, Any] = {}
+@register_method("o-lora")
+@dataclass(frozen=True, kw_only=True)
+class OrthogonalLora(Lora):
+    """O-LoRA (Wang et al. 2023): a penalty keeps each task's input directions off those of the earlier ones."""
 
-    def attach(self, undo: ExitStack) -> list[nn.Parameter]:
+    alpha: float = 32.0
+    dropout: float = 0.1
+    orthogonality: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
+
+    def begin(self, lesson: Lesson) -> Update:
+        earlier = list(lesson.earlier_deltas())
+        old = {key: torch.cat([deltas[key].values for deltas in earlier]) for key in (earlier[0] if earlier else ())}
+        return _OrthogonalUpdate(self, lesson.adapter, old)
+
+
+class _LoraUpdate(PeftUpdate):
+    def __init__(self, settings: Lora, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._settings = settings
+
+    def config(self, target_modules: str) -> Any:
         import peft
 
-        # Whole paths, since towers reuse the decoder's names.
-        paths = {
-            path: self._matrices[module] for path, module in self._model.named_modules() if module in self._matrices
-        }
-        config = peft.LoraConfig(
+        return peft.LoraConfig(
             r=self._settings.rank,
             lora_alpha=self._settings.alpha,  # type: ignore[arg-type]
             lora_dropout=self._settings.dropout,
-            target_modules="|".join(paths),
-            fan_in_fan_out=any(matrix.weight.transposed for matrix in paths.values()),
+            target_modules=target_modules,
+            fan_in_fan_out=self.is_transposed,
         )
-        wrapped: Any = peft.get_peft_model(self._model, config)
-        undo.callback(wrapped.unload)
-        self._layers = {matrix.key: self._model.get_submodule(path) for path, matrix in paths.items()}
-        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
 
     def deltas(self) -> dict[str, Delta]:
         return {
@@ -67,5 +77,17 @@ class _LoraUpdate(Update):
                 left=layer.lora_B["default"].weight.detach().cpu().float() * layer.scaling["default"],
                 values=layer.lora_A["default"].weight.detach().cpu().float(),
             )
-            for key, layer in self._layers.items()
+            for key, layer in self.layers.items()
         }
+
+
+class _OrthogonalUpdate(_LoraUpdate):
+    def __init__(self, settings: OrthogonalLora, adapter: Adapter, old: dict[str, Tensor]) -> None:
+        super().__init__(settings, adapter)
+        self._weight = settings.orthogonality
+        self._old = {key: directions.to(adapter.weights[key].values.device) for key, directions in old.items()}
+
+    def penalty(self) -> Tensor | float:
+        # Absolute values, as in the authors' code; their paper has squares.
+        overlaps = (old @ self.layers[key].lora_A["default"].weight.T for key, old in self._old.items())
+        return self._weight * sum(overlap.abs().sum() for overlap in overlaps)

@@ -42,6 +42,10 @@ class Parsp(Method):
     """Directions remembered; None: twice `rank`, so that restricting them to columns has something to work with."""
     max_protected_share: float = 0.5
     """Of the width that a slice sees. The rest is left to learn with."""
+    coverage_target: float | None = None
+    """Lets each input's rank grow until it covers this share of the old energy. None: the rank is fixed."""
+    memory_budget_gb: float = 4.0
+    """How large the bounded memory may grow for that."""
 
     # 3e-5 at 7-8B, the top of the paper's range.
     reference_lr = 1e-3
@@ -53,6 +57,9 @@ class Parsp(Method):
         for name in ("sparsity", "max_protected_share"):
             share = getattr(self, name)
             require(0 < share <= 1, f"{name} must be a share above 0 and at most 1 (5% is 0.05), not {share}")
+        require_positive(self, "memory_budget_gb")
+        target = self.coverage_target
+        require(target is None or 0 < target <= 1, f"coverage_target must be a share (95% is 0.95), not {target}")
         require(self.kept_rank is None or self.kept_rank >= self.rank, "kept_rank must be at least rank")
 
     @property
@@ -67,10 +74,20 @@ class Parsp(Method):
         if not self.null_space:
             return None
         keep = self.kept_rank or 2 * self.rank
-        return Subspaces(form=self.memory, keep=keep, rows=self.memory_rows, positions=self.memory_positions)
+        return Subspaces(
+            form=self.memory,
+            keep=keep,
+            rows=self.memory_rows,
+            positions=self.memory_positions,
+            coverage=self.coverage_target,
+            budget=round(self.memory_budget_gb * 1e9),
+        )
 
     def capacity(self, memory: Subspaces) -> dict[str, dict[str, float]]:
         return memory.capacity(self.rank, self.max_protected_share)
+
+    def coverage(self, memory: Subspaces) -> list[float]:
+        return memory.task_coverage(self.rank, self.max_protected_share)
 
     def begin(self, lesson: Lesson) -> Update:
         adapter = lesson.adapter
@@ -105,7 +122,7 @@ class Parsp(Method):
         }
         if clamped := [basis.directions.shape[1] for basis in bases.values() if basis.clamped]:
             notice(
-                f"  {len(clamped)} of {len(bases)} inputs are too narrow for rank {self.rank}: it is clamped to "
+                f"  {len(clamped)} of {len(bases)} inputs are too narrow for their rank: it is clamped to "
                 f"{self.max_protected_share:.0%} of their width (lowest rank: {min(clamped)})"
             )
         return {part.matrix.key: bases[part.matrix.source].directions for part in slices}

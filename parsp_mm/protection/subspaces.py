@@ -20,6 +20,8 @@ from parsp_mm.hashing import sample
 POSITIONS_PER_FOLD = 4096
 # Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
 NOISE = 1e-6
+# What is left of a sketch outside a basis is spread over many directions, so a few measure it well.
+SKETCHES = 4
 
 
 def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
@@ -70,12 +72,19 @@ class Subspaces:
     keep: int
     rows: int
     positions: int | None
+    coverage: float | None = None
+    """The share of old energy up to which the rank grows. None: it is fixed."""
+    budget: int = 0
+    """The bytes up to which the factors grow with it."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """`<source>.moment`: the factor [width, keep] or the covariance. `<source>.energy`: its untruncated diagonal."""
+    """`<source>.moment`: the factor [width, keep] or the covariance. `<source>.energy`: its untruncated diagonal.
+
+    `<source>.sketch`: [width, tasks, sketches], random signed sums of each task's vectors.
+    """
 
     @property
     def settings(self) -> tuple[object, ...]:
-        return self.form, self.keep, self.rows, self.positions
+        return self.form, self.keep, self.rows, self.positions, self.coverage, self.budget
 
     def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> "Subspaces":
         """Add a task's inputs to every candidate matrix, since a later task may choose any of them."""
@@ -86,7 +95,10 @@ class Subspaces:
         tensors = dict(self.tensors)
         passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
         counts = [sum(len(wanted[index]) for index in group) for group in passes]
-        found = Trace(0)
+        widths = {matrix.source: matrix.columns for block in adapter.blocks for matrix in block.matrices}
+        most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
+        sketches = {source: torch.zeros(width, SKETCHES) for source, width in widths.items()}
+        found, generator = Trace(0), torch.Generator().manual_seed(seed)
         for number, group in enumerate(progress(passes, "remembering")):
             if found.filled == found.size:
                 fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
@@ -96,7 +108,12 @@ class Subspaces:
             if found.filled == found.size:
                 for source, module in readers.items():
                     # Unit length, or a few huge activations own the spectrum; and every task has energy 1 in all.
-                    self._add(tensors, source, normalize(found.inputs.pop(module), dim=1) / total**0.5, adapter.device)
+                    vectors = normalize(found.inputs.pop(module), dim=1) / total**0.5
+                    self._add(tensors, source, vectors, most, adapter.device)
+                    sketches[source] += vectors.T @ torch.randn(len(vectors), SKETCHES, generator=generator).sign()
+        for source, sketch in sketches.items():
+            old = tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
+            tensors[f"{source}.sketch"] = torch.cat([old, sketch[:, None]], dim=1)
         return replace(self, tensors=tensors)
 
     def basis(self, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
@@ -109,31 +126,55 @@ class Subspaces:
         else:
             energies, left = torch.linalg.eigh(moment[:, seen].double())
             left, values = left.flip(1), energies.flip(0).clamp(min=0).sqrt()
-        wanted, used = self._ranks(values, len(moment), rank, max_share)
+        wanted, used = self._ranks(values, self.tensors[f"{source}.energy"][seen], rank, max_share)
         return Basis(left[:, :used].float().contiguous(), used < wanted)
 
     def capacity(self, rank: int, max_share: float) -> dict[str, dict[str, float]]:
         """Per input: its width, how many dimensions stay free, and how much old energy the others cover."""
         report = {}
-        for source in sorted({key.rpartition(".")[0] for key in self.tensors}):
+        for source in self._sources:
             moment, energy = self.tensors[f"{source}.moment"], self.tensors[f"{source}.energy"]
             if self.form == "bounded":
                 values = moment.norm(dim=0)
             else:
                 values = torch.linalg.eigvalsh(moment).flip(0).clamp(min=0).sqrt()
-            _, used = self._ranks(values, len(energy), rank, max_share)
+            _, used = self._ranks(values, energy, rank, max_share)
             report[source] = {
                 "width": len(energy),
                 "free": len(energy) - used,
                 "covered": _share(values[:used], energy),
+                **({"wanted": self.coverage} if self.coverage else {}),
             }
         return report
 
-    def _ranks(self, values: Tensor, width: int, rank: int, max_share: float) -> tuple[int, int]:
-        wanted = min(rank, int((values > NOISE * values.max()).sum()))
-        return wanted, min(wanted, max(1, int(max_share * width)))
+    def task_coverage(self, rank: int, max_share: float) -> list[float]:
+        """Estimates, for each sketched task, the share of its energy that is protected, averaged over inputs."""
+        outside = []
+        for source in self._sources:
+            moment, sketch = self.tensors[f"{source}.moment"], self.tensors[f"{source}.sketch"]
+            if self.form == "bounded":
+                # The factor's columns are orthogonal already.
+                used = self._ranks(moment.norm(dim=0), self.tensors[f"{source}.energy"], rank, max_share)[1]
+                basis = normalize(moment[:, :used], dim=0)
+            else:
+                basis = self.basis(source, None, rank, max_share).directions
+            left = sketch.flatten(1) - basis @ (basis.T @ sketch.flatten(1))
+            outside.append(left.view_as(sketch).square().sum(dim=0).mean(dim=1))
+        return (1 - torch.stack(outside).mean(dim=0)).clamp(min=0).tolist()
 
-    def _add(self, tensors: dict[str, Tensor], source: str, vectors: Tensor, device: torch.device) -> None:
+    @property
+    def _sources(self) -> list[str]:
+        return sorted({key.rpartition(".")[0] for key in self.tensors})
+
+    def _needed(self, values: Tensor, energy: Tensor) -> int:
+        """The rank that covers the wanted share."""
+        return int((values.square().cumsum(0) < self.coverage * energy.sum()).sum()) + 1 if self.coverage else 0
+
+    def _ranks(self, values: Tensor, energy: Tensor, rank: int, max_share: float) -> tuple[int, int]:
+        wanted = min(max(rank, self._needed(values, energy)), int((values > NOISE * values.max()).sum()))
+        return wanted, min(wanted, max(1, int(max_share * len(energy))))
+
+    def _add(self, tensors: dict[str, Tensor], source: str, vectors: Tensor, most: int, device: torch.device) -> None:
         require(
             bool(vectors.isfinite().all()), f"the activations at '{source}' are not finite; lower the learning rate"
         )
@@ -146,7 +187,8 @@ class Subspaces:
             # In fp32, squaring would drown the weaker directions.
             new = old.double().addmm(vectors.T.double(), vectors.double())
         else:
-            new = fold(old, vectors, self.keep)
+            new = fold(old, vectors, most)
+            new = new[:, : max(self.keep, 2 * self._needed(new.norm(dim=0).cpu(), tensors[f"{source}.energy"]))]
         tensors[f"{source}.moment"] = new.cpu().contiguous()
 
 

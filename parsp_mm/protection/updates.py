@@ -36,6 +36,10 @@ class Update(ABC):
     def deltas(self) -> dict[str, Delta]:
         """The change so far, on the CPU, by weight key."""
 
+    def kept_apart(self) -> dict[str, Tensor]:
+        """For a method that cannot be merged: all that it has learned so far, on the CPU."""
+        return {}
+
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""
         return 0.0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from statistics import fmean
 
+from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
 from parsp_mm.report.section import Cell, Section, Table
 from parsp_mm.report.summary import details_table, metric_of, score_table, scored_anchors, stage_names
@@ -122,7 +123,16 @@ def capacity(run: RunFolder) -> Section | None:
         heatmap(panel, title, list(rows), None, list(rows.values()), top=100, colours="YlGn", from_zero=False)
     table.folded_under = "Free dimensions of every input"
     text = "What is left for later tasks, after each one. Old energy outside the protected subspace can be disturbed."
-    return Section("Capacity", text, {"capacity": figure}, [table] if table.rows else [])
+    entries = [entry for entry in record.entries if entry.coverage]
+    names = list(dict.fromkeys(name for entry in entries for name in entry.coverage))
+    by_task = Table("coverage", ["energy protected (%), after", *names], [])
+    for entry in entries:
+        by_task.rows.append(
+            [entry.name, *(100 * entry.coverage[name] if name in entry.coverage else None for name in names)]
+        )
+    for warning in capacity_warnings(entries[-1].coverage, entries[-1].capacity) if entries else ():
+        text += f" Warning: {warning}"
+    return Section("Capacity", text, {"capacity": figure}, [one for one in (by_task, table) if one.rows])
 
 
 def training(run: RunFolder) -> Section | None:
@@ -130,6 +140,7 @@ def training(run: RunFolder) -> Section | None:
     if not tasks:
         return None
     columns = ["task", "learning rate", "steps", "last loss", "best validation loss", "|delta|", "prompts cut"]
+    columns.append("test rows also in train")
     rows: list[list[Cell]] = [
         [
             task.name,
@@ -139,6 +150,7 @@ def training(run: RunFolder) -> Section | None:
             min(task.validation_losses, default=None),
             task.delta_norm,
             sum(task.cut_rows.values()),
+            task.test_rows_in_train,
         ]
         for task in tasks
     ]

@@ -12,6 +12,7 @@ import yaml
 from bs4 import UnicodeDammit
 
 from parsp_mm.errors import ParspError, first_line, require, unknown
+from parsp_mm.task import SPLITS
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 # Passed on to other libraries, so no field's type can say what their values are.
@@ -54,11 +55,7 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    raw: dict[str, Any] = _expand(_parse(text or ""))
-    require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
-    if isinstance(raw.get("method"), str):
-        raw["method"] = {"name": raw["method"]}
+    raw = _read_extending(path.resolve(), ())
     pairs = [parse_assignment(assignment) for assignment in assignments]
     # A new method drops the old one's keys, but not those given beside it.
     for key, value in sorted(pairs, key=lambda pair: pair[0] not in ("method", "method.name")):
@@ -67,6 +64,32 @@ def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
         if isinstance(raw.get(key), dict):
             raw[key] = {name: _guess_type(value) for name, value in raw[key].items()}
     return raw
+
+
+def _read_extending(path: Path, waiting: tuple[Path, ...]) -> dict[str, Any]:
+    require(path not in waiting, f"extends: {path.name} extends itself")
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    raw: dict[str, Any] = _expand(_parse(text or ""))
+    require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
+    if isinstance(raw.get("method"), str):
+        raw["method"] = {"name": raw["method"]}
+    if (name := raw.pop("extends", None)) is None:
+        return raw
+    beside = path.parent / str(name)
+    base_path = (beside if beside.is_file() else find_config(str(name))).resolve()
+    is_packaged = base_path in {one.resolve() for one in packaged_configs().values()}
+    require(
+        base_path.parent == path.parent or is_packaged,
+        f"extends: {name} must be a packaged config or a file in the same folder, since paths are relative to this one",
+    )
+    base = _read_extending(base_path, (*waiting, path))
+    if base_path.parent != path.parent:
+        for task in base.get("tasks", ()):
+            task |= {split: str(base_path.parent / task[split]) for split in SPLITS if isinstance(task.get(split), str)}
+    if isinstance(raw.get("method"), dict) and "name" in raw["method"]:
+        base = assign(base, "method.name", raw["method"]["name"])
+    both = [key for key in raw if isinstance(raw[key], dict) and isinstance(base.get(key), dict)]
+    return base | raw | {key: base[key] | raw[key] for key in both}
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from parsp_mm.errors import require
 
-FORMAT = 1
+FORMAT = 2
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
@@ -47,6 +47,9 @@ class Entry:
     protected: bool = False
     """Whether its inputs went into the memory."""
     capacity: dict[str, dict[str, float]] = field(default_factory=dict)
+    coverage: dict[str, float] = field(default_factory=dict)
+    """For it and each one remembered before it, the share of energy that was protected afterwards."""
+    test_rows_in_train: int | None = None
 
     @property
     def name(self) -> str:
@@ -103,7 +106,9 @@ class Record:
             stored["format"] <= FORMAT,
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
+        # Format 1 lacks only what has defaults: `coverage` and `test_rows_in_train`.
         parts: dict[str, Any] = {
+            "format": FORMAT,
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
@@ -114,6 +119,10 @@ class Record:
 
 def update_file(stage: int) -> str:
     return f"tasks/{stage:03}/update.safetensors"
+
+
+def apart_file(stage: int) -> str:
+    return f"tasks/{stage:03}/kept-apart.safetensors"
 
 
 def replay_file(stage: int) -> str:

@@ -6,10 +6,11 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.loading import bind, load_skeleton, load_weights
 from parsp_mm.errors import require, unknown
 from parsp_mm.hashing import fingerprint
+from parsp_mm.method import make_method
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import JOINED_MODEL, update_file
+from parsp_mm.runs.record import JOINED_MODEL, apart_file, update_file
 
 
 def require_consent(name: str, trust_code: bool) -> None:
@@ -53,9 +54,12 @@ def stage_after(run: RunFolder, task: str | None) -> int:
 
 
 def load_after(folder: Path, task: str | None, model: str | None, device: str, trust_code: bool) -> Adapter:
-    """The model as it was after a task, by default the last."""
+    """The plain model as it was after a task, by default the last."""
     run = RunFolder.open(folder)
     stage = stage_after(run, task)
+    if run.has(apart_file(stage)):
+        require_consent(run.record.setup.method["name"], trust_code)
+        make_method(run.record.setup.method).require_mergeable()
     adapter = load_base(run, model, device, trust_code)
     apply_updates(run, adapter, stage)
     return adapter

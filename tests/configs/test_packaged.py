@@ -1,22 +1,50 @@
 import pytest
 
+from parsp_mm.eval.probe import plan_probe
 from parsp_mm.runs.config_file import packaged_configs
 from parsp_mm.runs.grid import plan_runs
+
+# These name splits or files that a subset for two cores lacks.
+NEED_WHOLE_SETS = ("paper-anchor", "paper-probe", "probe-qwen2-audio")
+
+
+def configs(name):
+    return [plan_probe(name, ())[0]] if "probe" in name else [cell.config for cell in plan_runs(name)]
 
 
 @pytest.mark.parametrize("name", sorted(packaged_configs()))
 def test_every_packaged_config_is_valid(name, monkeypatch):
     monkeypatch.setenv("PARSP_DATA", "/data")
-    assert all(cell.config.tasks for cell in plan_runs(name))
+    assert all(config.tasks for config in configs(name))
 
 
-@pytest.mark.parametrize("name", sorted(packaged_configs()))
+@pytest.mark.parametrize(
+    "name", [name for name in sorted(packaged_configs()) if not name.endswith((*NEED_WHOLE_SETS, "-qwen"))]
+)
 def test_every_packaged_config_finds_its_rows(name, real_data):
-    assert plan_runs(name)[0].config.identity()["tasks"]
+    assert configs(name)[0].identity()["tasks"]
 
 
-def test_the_demo_needs_no_data_and_tests_on_unseen_prompts():
-    tasks = plan_runs("demo")[0].config.tasks
-    assert len(tasks) == 3
-    for task in tasks:
-        assert not {row.prompt for row in task.rows("train")} & {row.prompt for row in task.rows("test")}
+@pytest.mark.parametrize("name", ["demo", "demo-vision", "demo-speech", "demo-probe"])
+def test_the_demos_need_no_data_and_test_on_unseen_rows(name, monkeypatch):
+    monkeypatch.delenv("PARSP_DATA", raising=False)
+    (config,) = configs(name)
+    for task in (*config.anchors, *config.tasks):
+        assert task.rows("test") and not task.test_rows_in_train()
+
+
+@pytest.mark.parametrize(
+    ("name", "orders", "epochs", "sparsity", "rates"),
+    [
+        ("standard-cl", 3, 3, 0.05, (3e-6, 3e-5)),
+        ("long-sequence", 3, 3, 0.17, (3e-6, 3e-5)),
+        ("trace", 1, 5, 0.17, (1e-5, 2e-5)),
+    ],
+)
+def test_the_papers_configs_have_table_5s_settings(name, orders, epochs, sparsity, rates, monkeypatch):
+    monkeypatch.setenv("PARSP_DATA", "/data")
+    for ending, rate in zip(("", "-qwen"), rates, strict=True):
+        own = [config for config in configs(f"paper-{name}{ending}") if config.method["name"] == "parsp"]
+        assert [(one.training["epochs"], one.method["sparsity"], one.method["lr"]) for one in own] == [
+            (epochs, sparsity, rate)
+        ] * orders

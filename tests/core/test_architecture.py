@@ -31,7 +31,9 @@ def test_nothing_imports_a_leaf(folder):
 
 
 def test_the_core_names_no_family_or_data_set():
-    names = re.compile(r"llama|qwen|gemma|mistral|gpt|phi3|mmlu|parquet|cl.benchmark", re.IGNORECASE)
+    names = re.compile(
+        r"llama|llava|smolvlm|whisper|coco|vqav2|qwen|gemma|mistral|gpt|phi3|mmlu|parquet|cl.benchmark", re.IGNORECASE
+    )
     assert [file.name for file in (ROOT / "parsp_mm").rglob("*.py") if names.search(file.read_text())] == []
 
 
@@ -48,7 +50,7 @@ def test_reading_data_does_not_import_torch(config):
 def test_the_learner_runs_without_the_packages_at_the_edges(model_folder, tmp_path):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["datasets", "pydantic", "bs4", "matplotlib", "pyarrow"]))
+sys.modules.update(dict.fromkeys(["datasets", "pydantic", "bs4", "matplotlib", "pyarrow", "soundfile"]))
 from parsp_mm import Example, Learner, Task
 learner = Learner.from_pretrained({str(model_folder)!r})
 learner.learn(Task("t", [Example("red", "warm")], [Example("blue", "cold")]))

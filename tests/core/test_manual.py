@@ -4,8 +4,10 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from parsp_mm import Task, registry
-from parsp_mm.runs.config import Config
+import tiny_media
+from parsp_mm import Task, check_adapter, registry
+from parsp_mm.eval.probe import Probe, plan_probe
+from parsp_mm.runs.config import Config, Join
 from parsp_mm.runs.grid import Grid, plan_runs
 from parsp_mm.training import Training
 
@@ -37,11 +39,22 @@ def test_the_config_examples_are_valid(tmp_path):
     assert len(plan_runs(str(tmp_path / "config.yaml"))) == 3 * 2 * 2 * 3
 
 
+def test_the_vision_and_speech_examples_are_valid(tmp_path, monkeypatch):
+    (vision,), (speech, probe) = blocks("vision.md", "yaml"), blocks("speech.md", "yaml")
+    for name, text in (("vision", vision), ("speech", speech), ("probe", probe)):
+        (tmp_path / name).write_text(text)
+    assert [len(plan_runs(str(tmp_path / name))) for name in ("vision", "speech")] == [4, 1]
+    assert plan_probe(str(tmp_path / "probe"), ())[1].layers == (14, 27)
+    monkeypatch.setattr(registry.adapters, "_entries", registry.adapters.entries())
+    exec(blocks("backbones.md", "python")[1], {"__name__": "__main__"})
+    assert len(check_adapter(tiny_media.model("smolvlm"), tiny_media.processor("smolvlm"), adapter="smolvlm-fine")) == 9
+
+
 def test_the_reference_names_every_key():
-    reference = (DOCS / "config.md").read_text()
+    reference = (DOCS / "config.md").read_text() + (DOCS / "speech.md").read_text()
     keys = {
         key.name
-        for kind in (Config, Task, Training, Grid, *registry.methods.entries().values())
+        for kind in (Config, Task, Training, Grid, Join, Probe, *registry.methods.entries().values())
         for key in fields(kind)
     }
     assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", reference)] == []

@@ -43,3 +43,30 @@ def test_the_real_files_are_read_whole(real_data):
             row["label"] for row in json.loads(file.read_text())
         ]
     assert len(read(real_data / "text/mmlu/test", "mmlu", subjects=["astronomy", "sociology"])) == 152 + 201
+
+
+def test_trace_keeps_its_instruction_out_of_what_can_be_cut(tmp_path):
+    def read(*prompts):
+        (tmp_path / "train.json").write_text(json.dumps([{"prompt": prompt, "answer": "a"} for prompt in prompts]))
+        return [
+            (row.instruction, row.prompt) for row in Task("t", tmp_path / "train.json", format="trace").rows("train")
+        ]
+
+    assert read("Sum up.\none\nSummary:", "Sum up.\ntwo") == [("Sum up.", "one\nSummary:"), ("Sum up.", "two")]
+    assert read("<s> import os", "<s> import re") == [("", "<s> import os"), ("", "<s> import re")]
+
+
+def test_bbh_and_agieval_from_their_folders(tmp_path):
+    (tmp_path / "dates.json").write_text(json.dumps({"canary": "x", "examples": [{"input": "When?", "target": "(B)"}]}))
+    asked = {"passage": None, "question": "Which?", "options": ["(A)1", "(B)2"], "answer": None}
+    rows = [
+        asked | {"label": "B"},
+        asked | {"label": ["A", "B"]},
+        {"passage": "Sums.", "question": "1+1?", "answer": "2"},
+    ]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = {
+        name: [(row.prompt, row.answer) for row in Task("t", tmp_path, format=name).rows("train")]
+        for name in ("bbh", "agieval")
+    }
+    assert found == {"bbh": [("When?", "(B)")], "agieval": [("Which?\n(A)1\n(B)2", "B"), ("Sums.\n1+1?", "2")]}

@@ -63,3 +63,9 @@ def test_a_clip_longer_than_the_model_hears_is_refused_not_cut(tmp_path, name):
     soundfile.write(tmp_path / "a.wav", tone(8000, 2.5), 8000)
     with pytest.raises(ParspError, match=r"line 7: .*lasts 2.5 s, and this model hears at most 2 s"):
         tiny_media.adapter(name).encode(Example("", "a", audio=tmp_path / "a.wav", origin="line 7"))
+
+
+def test_long_clips_are_left_out_only_on_request_and_counted(tmp_path, capsys):
+    rows = [Example("", name, audio=path) for name, path in tiny_media.clips(tmp_path).items()]
+    assert [row.answer for row in Task("t", rows, max_seconds=0.45).rows("train")] == ["red", "blue"]
+    assert "1 of 3 clips last over 0.45 s" in capsys.readouterr().err

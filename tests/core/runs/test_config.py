@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from parsp_mm import ParspError
 from parsp_mm.runs.grid import plan_runs
 
 MISTAKES = {
@@ -105,3 +106,22 @@ def test_another_method_starts_from_its_own_defaults(config):
     method = plan_runs(str(config), ["method.alpha=4", "method.name=lora"])[0].config.method
     assert (method["lr"], method["rank"], method["alpha"]) == (None, 8, 4)
     assert plan_runs(str(config), ["method.name=parsp"])[0].config.method["rank"] == 12
+
+
+def test_a_config_extends_a_neighbour_or_a_packaged_one(config):
+    mine = config.with_name("mine.yaml")
+    mine.write_text("extends: config.yaml\nmethod: {rank: 5}\ntraining: {batch_size: 2}")
+    found = plan_runs(str(mine))[0].config
+    assert (found.method["rank"], found.method["sparsity"], found.training["epochs"], len(found.tasks)) == (
+        5,
+        0.3,
+        6,
+        2,
+    )
+    mine.write_text("extends: config.yaml\nmethod: lora")
+    assert plan_runs(str(mine))[0].config.method["rank"] == 8
+    mine.write_text("extends: demo")
+    assert plan_runs(str(mine))[0].config.tasks[0].rows("train")
+    mine.write_text("extends: mine.yaml")
+    with pytest.raises(ParspError, match="extends itself"):
+        plan_runs(str(mine))

@@ -202,3 +202,11 @@ def test_a_newer_format_and_a_damaged_manifest_are_refused(parsp, run_copy):
         outcome = parsp("audit", run_copy)
         assert outcome.status == 2
         assert message in outcome.err
+
+
+def test_a_run_stored_before_a_key_existed_still_matches_its_config(parsp, config, run_copy, no_figures):
+    stored = json.loads((run_copy / "run.json").read_text())
+    del stored["config"]["training"]["rows_per_medium"], stored["config"]["method"]["memory_budget_gb"]
+    del stored["config"]["join"]
+    (run_copy / "run.json").write_text(json.dumps(stored))
+    assert "already finished" in parsp("run", config, "--out", run_copy).err

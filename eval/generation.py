@@ -1,0 +1,82 @@
+"""Metrics for long answers: summaries, simplifications and code. Each runs from 0 to 100."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from parsp_mm import Example, Metric, Prediction, register_metric
+
+LONGEST_GRAM = 4
+Grams = Counter[tuple[str, ...]]
+
+
+@register_metric("rouge-l")
+class RougeL(Metric):
+    """The F-measure of the longest common subsequence of lower-cased words, in any script and without stemming."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        from rapidfuzz.distance import LCSseq
+
+        true, given = (re.findall(r"[^\W_]+", text.lower()) for text in (example.answer, prediction.text))
+        return 200 * LCSseq.similarity(true, given) / (len(true) + len(given) or 1)
+
+
+@register_metric("edit-similarity")
+class EditSimilarity(Metric):
+    """By insertions and deletions of characters, after the placeholders of tokenised code are filled in."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        from rapidfuzz import fuzz
+
+        return fuzz.ratio(_plain_code(example.answer), _plain_code(prediction.text))
+
+
+def _plain_code(text: str) -> str:
+    return re.sub(r"<(?:STR|NUM|CHAR)_LIT(?::(.*?))?>", r"\1", text.replace("<NUM_LIT>", "0")).strip()
+
+
+@register_metric("sari")
+class Sari(Metric):
+    """How well the n-grams of the prompt were kept, deleted and added to (Xu et al. 2016), with 0/0 counted as 1."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        source, given, *references = (
+            re.findall(r"\d+(?:[.,]\d+)+|\w+(?:['-]\w+)*|\S", text.lower())
+            for text in (example.prompt, prediction.text, *(example.answers or [example.answer]))
+        )
+        parts = [
+            _operations(
+                _grams([source] * len(references), n), _grams([given] * len(references), n), _grams(references, n)
+            )
+            for n in range(1, LONGEST_GRAM + 1)
+        ]
+        return 100 * fmean(value for part in parts for value in part)
+
+
+def _grams(texts: Sequence[list[str]], length: int) -> Grams:
+    return Counter(tuple(words[at : at + length]) for words in texts for at in range(len(words) - length + 1))
+
+
+def _operations(source: Grams, given: Grams, wanted: Grams) -> tuple[float, float, float]:
+    kept, deleted = source & given, source - given
+    keep_recall = _share((kept & wanted).total(), (source & wanted).total())
+    added, to_add = given.keys() - source.keys(), wanted.keys() - source.keys()
+    add_precision, add_recall = (_share(len(added & to_add), len(whole)) for whole in (added, to_add))
+    return (
+        _f1(_precision(kept & wanted, kept), keep_recall),
+        _precision(deleted - wanted, deleted),
+        _f1(add_precision, add_recall),
+    )
+
+
+def _precision(right: Grams, done: Grams) -> float:
+    return _share(sum(right[gram] / count for gram, count in done.items()), len(done))
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 1.0
+
+
+def _f1(precision: float, recall: float) -> float:
+    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
