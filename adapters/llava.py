@@ -5,7 +5,7 @@ from parsp_mm import Adapter, VisionAdapter, register_adapter
 
 @register_adapter("llava")
 class Llava(VisionAdapter):
-    """Around any registered decoder. Places are cells of a 10 x 10 grid."""
+    """Around any registered decoder. It has no way of its own to write places."""
 
     frozen_encoders = ("model.vision_tower", "model.multi_modal_projector")
 

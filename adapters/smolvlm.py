@@ -3,7 +3,7 @@ from parsp_mm import VisionAdapter, register_adapter
 
 @register_adapter("idefics3", "smolvlm")
 class SmolVlm(VisionAdapter):
-    """SmolVLM and Idefics3. Places are cells of a 10 x 10 grid."""
+    """SmolVLM and Idefics3. They have no way of their own to write places."""
 
     frozen_encoders = ("model.vision_model", "model.connector")
     # Splitting makes up to 17 tiles of one picture.

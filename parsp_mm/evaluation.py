@@ -43,7 +43,8 @@ def score_rows(adapter: Adapter, task: Task, rows: Sequence[Encoded], scratch: S
             pairs = zip(answer_losses(adapter, some), some, strict=True)
             done.append([Prediction(loss=loss / len(row.targets), targets=len(row.targets)) for loss, row in pairs])
         else:
-            answers = zip(asked, adapter.answer(some, limit), _rank(adapter, task, metric, asked), strict=True)
+            with adapter.sharing_prompts():
+                answers = zip(asked, adapter.answer(some, limit), _rank(adapter, task, metric, asked), strict=True)
             done.append([replace(adapter.read(row, text), log_probabilities=ranks) for row, text, ranks in answers])
         if len(done) == len(passes) or scratch.is_due():
             scratch.put("predictions", [[asdict(prediction) for prediction in group] for group in done])

@@ -116,6 +116,7 @@ class Adapter:
         self.model = model
         self.processor = processor
         self.config = model.config.get_text_config()
+        self.shared_tree: TokenTree | None = None
         self._system = system
         self._max_tokens = max_tokens
         self.dtype: torch.dtype = model.dtype
@@ -218,7 +219,8 @@ class Adapter:
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
         """The model's inputs for these rows. Run the forward and the backward pass inside."""
         if not plain and self._can_share(max(row.length for row in rows)):
-            inputs, places = TokenTree(self.device).grow([row.inputs for row in rows])
+            tree = self.shared_tree or TokenTree(self.device)
+            inputs, places = tree.grow([row.inputs for row in rows], [len(row.targets) for row in rows])
             batch = Batch(rows, self.embed(inputs, rows, places), places)
             with tree_attention(self.config):
                 yield batch
@@ -246,6 +248,15 @@ class Adapter:
         reach = max(longest + max_new_tokens, *(row.length for row in rows))
         decode = decode_from_drafts if self._can_share(reach) else decode_plainly
         return [self.prompter.decode(tokens) for tokens in decode(self, rows, max_new_tokens)]
+
+    @contextmanager
+    def sharing_prompts(self) -> Iterator[None]:
+        """Passes without gradients inside the block compute a prompt only once. Only answer positions can be read."""
+        self.shared_tree = TokenTree(self.device, past={})
+        try:
+            yield
+        finally:
+            self.shared_tree = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

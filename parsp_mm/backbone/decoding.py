@@ -58,14 +58,14 @@ def _decode_by_whole_passes(adapter: "Adapter", rows: Sequence[Encoded], limit: 
 
 def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) -> list[list[int]]:
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
-    tree = TokenTree(adapter.device, past={})
+    tree = adapter.shared_tree or TokenTree(adapter.device, past={})
     answers: list[list[int]] = [[] for _ in rows]
     drafts = {index: row.targets[:-1][:LONGEST_DRAFT] for index, row in enumerate(rows)}
     with tree_attention(adapter.config):
         while drafts:
-            inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()])
-            inputs = adapter.embed(inputs, [rows[index] for index in drafts], places)
             counts = [len(draft) + 1 for draft in drafts.values()]
+            inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()], counts)
+            inputs = adapter.embed(inputs, [rows[index] for index in drafts], places)
             wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
             choices = adapter.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
             drafts = {

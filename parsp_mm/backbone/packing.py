@@ -44,20 +44,23 @@ class TokenTree:
     _children: dict[tuple[int, int], int] = field(default_factory=dict)
     _size: int = 0
 
-    def grow(self, sequences: Sequence[Sequence[int]]) -> tuple[dict[str, Any], list[Tensor]]:
+    def grow(
+        self, sequences: Sequence[Sequence[int]], fresh: Sequence[int] = ()
+    ) -> tuple[dict[str, Any], list[Tensor]]:
         """The model's inputs for the tokens that are new, and where each sequence's tokens lie among them.
 
-        Tokens of earlier passes have negative places. A sequence's last token is always part of this pass.
+        Tokens of earlier passes have negative places. A sequence's last token, or its last `fresh` ones, are always
+        part of this pass.
         """
         start = self._size
         tokens: list[int] = []
         depths: list[int] = []
         paths, firsts = [], []
-        for sequence in sequences:
+        for sequence, count in zip(sequences, fresh or [1] * len(sequences), strict=True):
             path, node, before = [], ROOT, len(tokens)
             for depth, token in enumerate(sequence):
                 child = self._children.get((node, token))
-                if child is None or (child < start and depth == len(sequence) - 1):
+                if child is None or (child < start and depth >= len(sequence) - count):
                     child = self._children[node, token] = start + len(tokens)
                     tokens.append(token)
                     depths.append(depth)

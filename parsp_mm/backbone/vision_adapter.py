@@ -10,7 +10,7 @@ from PIL import Image
 
 from parsp_mm.backbone.media_adapter import MediaAdapter
 from parsp_mm.data import Example
-from parsp_mm.media.boxes import GRID_BOX, GRID_POINT, Convention, Size
+from parsp_mm.media.boxes import DEFAULT_BOX, DEFAULT_POINT, Convention, Size
 from parsp_mm.media.images import image_file, image_size, load_image
 from parsp_mm.metric import Prediction
 
@@ -19,8 +19,8 @@ class VisionAdapter(MediaAdapter):
     medium = "image"
     auto_class = "AutoModelForImageTextToText"
 
-    grounding: Convention = GRID_BOX
-    affordance: Convention = GRID_POINT
+    grounding: Convention = DEFAULT_BOX
+    affordance: Convention = DEFAULT_POINT
 
     def seen_size(self, size: Size) -> Size:
         """The image's size after the processor, for a convention in `resized` pixels."""

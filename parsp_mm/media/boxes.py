@@ -11,6 +11,9 @@ Box = tuple[float, float, float, float]
 Size = tuple[int, int]
 """Width and height."""
 
+ACROSS = {0: "left", 1: "wide", 3: "right"}
+DOWN = {0: "top", 1: "tall", 3: "bottom"}
+
 
 def centre(box: Box) -> tuple[float, float]:
     return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
@@ -94,6 +97,51 @@ def _cells(start: float, end: float) -> tuple[int, int]:
     return (first, last) if first <= last else (math.floor((start + end) / 2),) * 2
 
 
-# For models without a convention of their own. Four digits are learned from far fewer pictures than eight.
-GRID_BOX = Convention(prompt="Locate: <phrase>", numbers="####", scale=10, cells=True)
-GRID_POINT = Convention(prompt="Point to the part to use: <phrase>", numbers="##", scale=10, cells=True)
+@dataclass(frozen=True, kw_only=True)
+class Halves(Convention):
+    """A box as the cells that cover it, from coarse to fine: `left tall 1103`.
+
+    Two words say which halves of the image it touches. Each further pair of digits halves the cells again, across and
+    down, and says for both edges in which half they lie. Greedy decoding takes the likeliest choice at each step, so an
+    unsure model lands near the median box, where with plain coordinates it lands on the image's edges.
+    """
+
+    numbers: str = "####"
+    levels: int = 3
+
+    def write(self, box: Box, phrase: str, size: Size, seen: Size) -> str:
+        count = 2**self.levels
+        x1, y1, x2, y2 = (value * count / size[at % 2] for at, value in enumerate(box))
+        spans = [_covering_cells(start, end, count) for start, end in ((x1, x2), (y1, y2))]
+        across, down, *finer = (
+            2 * (first >> shift & 1) + (last >> shift & 1)
+            for shift in reversed(range(self.levels))
+            for first, last in spans
+        )
+        return f"{ACROSS[across]} {DOWN[down]} {''.join(map(str, finer))}".strip()
+
+    def read(self, text: str, size: Size, seen: Size) -> Box | None:
+        words = (f"({'|'.join(names.values())})" for names in (ACROSS, DOWN))
+        found = re.search(rf"\b{' '.join(words)} ?([0-3]{{{2 * self.levels - 2}}})(?![0-9])", text.lower())
+        if found is None:
+            return None
+        coarse = (
+            {name: code for code, name in names.items()}[word] for names, word in ((ACROSS, found[1]), (DOWN, found[2]))
+        )
+        codes, edges = [*coarse, *map(int, found[3])], [0, 0, 0, 0]
+        for at, code in enumerate(codes):
+            edges[at % 2], edges[at % 2 + 2] = 2 * edges[at % 2] + code // 2, 2 * edges[at % 2 + 2] + code % 2
+        if edges[2] < edges[0] or edges[3] < edges[1]:
+            return None
+        x1, y1, x2, y2 = ((edge + at // 2) * size[at % 2] / 2**self.levels for at, edge in enumerate(edges))
+        return x1, y1, x2, y2
+
+
+def _covering_cells(start: float, end: float, count: int) -> tuple[int, int]:
+    first = min(max(math.floor(start), 0), count - 1)
+    return first, min(max(math.ceil(end) - 1, first), count - 1)
+
+
+# For models without a convention of their own.
+DEFAULT_BOX = Halves(prompt="Locate: <phrase>")
+DEFAULT_POINT = Convention(prompt="Point to the part to use: <phrase>", numbers="##", scale=10, cells=True)

@@ -1,5 +1,6 @@
 """Boxes and points, into each model's own words and back."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 import tiny_media
 from parsp_mm import Example, registry
-from parsp_mm.media.boxes import centre
+from parsp_mm.media.boxes import Halves, centre
 from parsp_mm.media.images import image_file
 
 NAMES = [name for name, adapter in registry.adapters.entries().items() if adapter.medium == "image"]
@@ -35,6 +36,8 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
     found = fitted.read(example, fitted.prompter.decode(list(fitted.encode(example).targets))).box
     convention = fitted.grounding if kind == "box" else fitted.affordance
     units = {"pixels": SIZE, "resized": fitted.seen_size(SIZE)}.get(convention.scale, (convention.scale,) * 2)
+    if isinstance(convention, Halves):
+        convention, units = replace(convention, cells=True), (8, 8)
     # Half a unit, except that a box has at least one whole cell.
     allowed = [side / count * (1 if convention.cells else 0.5) + 1e-6 for side, count in zip(SIZE, units, strict=True)]
     expected = centre(box) * 2 if convention.is_point else box
@@ -46,7 +49,7 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
 @pytest.mark.parametrize(
     ("name", "kind", "written"),
     [
-        ("idefics3", "box", "1247"),
+        ("idefics3", "box", "left tall 1112"),
         ("llava", "affordance", "35"),
         ("qwen2_vl", "box", "<|box_start|>(100,200),(500,800)<|box_end|>"),
         ("qwen2_5_vl", "box", '{"bbox_2d": [11, 11, 56, 45], "label": "it"}'),
@@ -69,7 +72,7 @@ def test_resized_pixels_are_those_of_the_processors_grid(picture):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("idefics3", text) for text in ("", "Yes.", "123", "12345", "5211")]
+    [("idefics3", text) for text in ("", "Yes.", "1247", "left tall 112", "left tall 11200", "left top 2000")]
     + [("qwen3_vl", text) for text in ("[1, 2, 3]", "[500, 2, 3, 4]", "bbox_2d: none", "[1, 2, 3, 4")],
 )
 def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
@@ -77,7 +80,7 @@ def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "qwen2_5_vl"])
-@given(st.text("0123456789[](),.- e\n٣", max_size=30))
+@given(st.text("0123456789[](),.- e\n٣", max_size=30) | st.from_regex(r"(left|wide|right) (top|tall) [0-3]{4}"))
 def test_whatever_is_read_lies_in_the_picture(picture, name, text):
     box = adapter(name).read(Example("it", image=picture, request="box"), text).box
     assert box is None or (0 <= box[0] <= box[2] <= SIZE[0] and 0 <= box[1] <= box[3] <= SIZE[1])

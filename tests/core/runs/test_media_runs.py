@@ -12,6 +12,7 @@ from bs4 import BeautifulSoup
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner, Task
+from parsp_mm.eval.vqa import Vqa
 from parsp_mm.evaluation import score_rows
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.training import _in_runs
@@ -19,7 +20,7 @@ from parsp_mm.training import _in_runs
 VISION = """\
 model: ./model
 method: {sparsity: 0.5, rank: 4, lr: 2e-2}
-training: {epochs: 25, rows_per_medium: 2}
+training: {epochs: 40, rows_per_medium: 2}
 anchors: [{name: vqa, metric: vqa, train: vqa.jsonl, test: vqa.jsonl}]
 tasks:
   - {name: words, train: words.jsonl, test: words.jsonl, epochs: 2}
@@ -43,7 +44,9 @@ def vision(tmp_path):
     ]
     tiny.write_rows(tmp_path / "vqa.jsonl", [Example(text, answers=said, image=path) for text, said, path in questions])
     tiny.write_rows(tmp_path / "words.jsonl", tiny.examples("colours", 8))
-    (tmp_path / "boxes.csv").write_text("image,prompt,box\n" + 'my pictures\\red.png,<b>$it$</b>,"9, 12, 45, 48"\n' * 2)
+    (tmp_path / "boxes.csv").write_text(
+        "image,prompt,box\n" + 'my pictures\\red.png,<b>$it$</b>,"11.25, 15, 45, 45"\n' * 2
+    )
     (tmp_path / "config.yaml").write_text(VISION)
     return tmp_path / "config.yaml"
 
@@ -56,7 +59,7 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
     assert {"In detail", "Places", "Answers that flipped"} <= {title.text for title in page.select("h2")}
     assert (run / "figures/places-boxes.png").exists()
     assert "yes/no by ranking" in (run / "tables/details-vqa.csv").read_text()
-    assert parsp("ask", run, "<b>$it$</b>", "--image", picture, "--request", "box").out == "[9.0, 12.0, 45.0, 48.0]\n"
+    assert parsp("ask", run, "<b>$it$</b>", "--image", picture, "--request", "box").out == "[11.2, 15.0, 45.0, 45.0]\n"
     assert (
         json.loads(parsp("eval", run, "--test", tmp_path / "boxes.csv", "--metric", "grounding").out)["mean IoU (%)"]
         == 100
@@ -73,8 +76,8 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
         return_dict=True,
         return_tensors="pt",
     )
-    answer = model.generate(**inputs, max_new_tokens=9)[0, inputs["input_ids"].shape[1] :]
-    assert processor.decode(answer, skip_special_tokens=True) == "1247"
+    answer = model.generate(**inputs, max_new_tokens=19)[0, inputs["input_ids"].shape[1] :]
+    assert processor.decode(answer, skip_special_tokens=True) == "left tall 1231"
 
     shutil.rmtree(tmp_path / "my pictures")
     assert parsp("learn", run, "--name", "later", "--train", tmp_path / "words.jsonl", "--set", "epochs=1").status == 0
@@ -98,24 +101,27 @@ def test_a_bad_picture_stops_the_run_before_any_weight_is_loaded(parsp, vision, 
     assert "vqa.jsonl, line 3" in done.err and "green.png" in done.err
 
 
-def test_yes_and_no_are_ranked_by_the_models_own_probabilities(tmp_path):
-    adapter = tiny_media.adapter("llava")
-    task = Task(
-        "t",
-        test=[Example(text, "yes", image=path) for text, path in tiny_media.pictures(tmp_path).items()],
-        metric="vqa",
-    )
-    examples, expected = task.rows("test"), []
-    for example in examples:
-        chances = {}
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_alternatives_get_the_models_own_probabilities_without_a_second_pass_over_the_picture(
+    name, tmp_path, monkeypatch
+):
+    adapter, seen, lengths = tiny_media.adapter(name), [], []
+    pictures = tiny_media.pictures(tmp_path)
+    task = Task("t", test=[Example(text, "yes", image=path) for text, path in pictures.items()], metric="vqa")
+    rows = list(map(adapter.encode, task.rows("test")))
+    adapter.prepare(rows)
+    monkeypatch.setattr(Vqa, "details", lambda _, __, prediction: seen.append(prediction.log_probabilities))
+    with adapter.final_norm_module.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])):
+        score_rows(adapter, task, rows, Scratch())
+    assert lengths[-1] < lengths[0] / 4
+    for example, found in zip(task.rows("test"), seen, strict=True):
         for word in ("yes", "Yes", "no", "No"):
             inputs = adapter.process(adapter.render(example) + word, adapter.load(example.image))
             count = len(adapter.prompter.tokenizer(word)["input_ids"])
-            steps = adapter.model(**inputs).logits[0, -count - 1 : -1].softmax(dim=-1)
-            chances[word] = float(steps[range(count), inputs["input_ids"][0, -count:]].prod().detach())
-        expected.append("yes" if chances["yes"] + chances["Yes"] > chances["no"] + chances["No"] else "no")
-    rows = score_rows(adapter, task, list(map(adapter.encode, examples)), Scratch())
-    assert [row["details"]["ranked"] for row in rows] == expected
+            steps = adapter.model(**inputs).logits[0, -count - 1 : -1].log_softmax(dim=-1)
+            assert found[word] == pytest.approx(
+                steps[range(count), inputs["input_ids"][0, -count:]].sum().item(), abs=1e-3
+            )
 
 
 def test_runs_keep_every_row_and_put_a_pictures_rows_together(tmp_path):
