@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from parsp_mm import Adapter, Section
+from parsp_mm import Adapter, Section, ranks
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.blocks import Block
 from parsp_mm.backbone.check import check_before_training
@@ -76,6 +76,7 @@ def plan_probe(name: str, assignments: Sequence[str]) -> tuple[Config, Probe]:
 
 
 def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Section], str | None]:
+    require(ranks.count() == 1, "the probe runs in one process; start it without a launcher")
     config, probe = plan_probe(name, assignments)
     for task in config.tasks:
         task.digests()

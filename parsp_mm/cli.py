@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from parsp_mm.console import notice
+from parsp_mm import ranks
+from parsp_mm.console import console, notice
 from parsp_mm.errors import ParspError, require
 
 if TYPE_CHECKING:
@@ -44,14 +45,23 @@ ConfigKeys = Annotated[
 @app.command()
 def run(
     config: ConfigName,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")
+    ] = None,
     assignments: ConfigKeys = None,
+    dry: Annotated[
+        bool, typer.Option("--dry-run", help="Only check the config and data, and estimate memory.")
+    ] = False,
 ) -> None:
     """Learn a config's stream of tasks, or run its grid."""
+    require(dry or out is not None, "say where the run goes: --out DIR")
+    from parsp_mm.report.tables import print_table
     from parsp_mm.report.terminal import print_comparison, print_run
-    from parsp_mm.runs.grid import plan_runs, run_cells
+    from parsp_mm.runs.grid import dry_run, plan_runs, run_cells
 
     cells = plan_runs(config, assignments or [])
+    if dry or out is None:
+        return print_table(dry_run(cells, out))
     runs = run_cells(cells, out)
     if cells[0].folder:
         print_comparison(runs, out)
@@ -274,8 +284,10 @@ def main() -> None:
     # Rows and answers can hold any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    if ranks.index() > 0:
+        sys.stdout = io.StringIO()
     try:
         app(prog_name="parsp")
     except ParspError as error:
-        notice(f"error: {error}")
+        console.print(f"error: {error}")
         sys.exit(2)

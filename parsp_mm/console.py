@@ -9,6 +9,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from parsp_mm import ranks
+
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 30
@@ -18,7 +20,8 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def notice(message: str) -> None:
-    console.print(message)
+    if ranks.index() == 0:
+        console.print(message)
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def without_library_bars() -> Iterator[None]:
     """In a log, transformers' bar is a line of noise."""
     import transformers
 
-    hide = not console.is_terminal and transformers.logging.is_progress_bar_enabled()
+    hide = (ranks.index() > 0 or not console.is_terminal) and transformers.logging.is_progress_bar_enabled()
     if hide:
         transformers.logging.disable_progress_bar()
     try:
@@ -38,7 +41,7 @@ def without_library_bars() -> Iterator[None]:
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
     """Iterate with a bar on a terminal, and with an occasional line in a log."""
-    if console.is_terminal:
+    if console.is_terminal and ranks.index() == 0:
         columns = TextColumn("  {task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False) as bar:
             yield from bar.track(items, description=label)

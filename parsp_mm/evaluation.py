@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.console import progress
@@ -37,15 +38,12 @@ def score_rows(adapter: Adapter, task: Task, rows: Sequence[Encoded], scratch: S
     passes = plan_passes(rows)
     found = scratch.get("predictions")
     done = [[Prediction(**fields) for fields in group] for group in found[0]] if found else []
-    for group in progress(passes[len(done) :], f"scoring {task.name}"):
-        some, asked = [rows[index] for index in group], [examples[index] for index in group]
-        if metric.is_loss:
-            pairs = zip(answer_losses(adapter, some), some, strict=True)
-            done.append([Prediction(loss=loss / len(row.targets), targets=len(row.targets)) for loss, row in pairs])
-        else:
-            with adapter.sharing_prompts():
-                answers = zip(asked, adapter.answer(some, limit), _rank(adapter, task, metric, asked), strict=True)
-            done.append([replace(adapter.read(row, text), log_probabilities=ranks) for row, text, ranks in answers])
+    for start in progress(range(len(done), len(passes), ranks.count()), f"scoring {task.name}"):
+        own = ranks.share(passes[start : start + ranks.count()])
+        predicted = [
+            _predict(adapter, task, metric, [(examples[at], rows[at]) for at in group], limit) for group in own
+        ]
+        done += [group for of_rank in ranks.gather(predicted) for group in of_rank]
         if len(done) == len(passes) or scratch.is_due():
             scratch.put("predictions", [[asdict(prediction) for prediction in group] for group in done])
     by_row = {
@@ -54,9 +52,23 @@ def score_rows(adapter: Adapter, task: Task, rows: Sequence[Encoded], scratch: S
     return [_scored(metric, example, by_row[index]) for index, example in enumerate(examples)]
 
 
-def _rank(adapter: Adapter, task: Task, metric: Metric, examples: Sequence[Example]) -> list[dict[str, float]]:
+def _predict(
+    adapter: Adapter, task: Task, metric: Metric, asked: Sequence[tuple[Example, Encoded]], limit: int
+) -> list[Prediction]:
+    examples, rows = zip(*asked, strict=True)
+    if metric.is_loss:
+        pairs = zip(answer_losses(adapter, rows), rows, strict=True)
+        return [Prediction(loss=loss / len(row.targets), targets=len(row.targets)) for loss, row in pairs]
+    with adapter.sharing_prompts():
+        answers = zip(
+            examples, adapter.answer(rows, limit), _alternatives(adapter, task, metric, examples), strict=True
+        )
+    return [replace(adapter.read(example, text), log_probabilities=chances) for example, text, chances in answers]
+
+
+def _alternatives(adapter: Adapter, task: Task, metric: Metric, examples: Sequence[Example]) -> list[dict[str, float]]:
     wanted = [(index, text) for index, example in enumerate(examples) for text in metric.alternatives(example)]
-    ranks: list[dict[str, float]] = [{} for _ in examples]
+    chances: list[dict[str, float]] = [{} for _ in examples]
     if wanted:
         rows = [
             adapter.encode(replace(examples[at], answer=text), task.max_text_tokens, task.cut) for at, text in wanted
@@ -64,8 +76,8 @@ def _rank(adapter: Adapter, task: Task, metric: Metric, examples: Sequence[Examp
         # Without the end token: a model that has lost the answer's form may know the answer all the same.
         rows = [replace(row, targets=row.targets[:-1]) for row in rows]
         for (index, text), loss in zip(wanted, answer_losses(adapter, rows), strict=True):
-            ranks[index][text] = -loss
-    return ranks
+            chances[index][text] = -loss
+    return chances
 
 
 def _scored(metric: Metric, example: Example, prediction: Prediction) -> dict[str, Any]:

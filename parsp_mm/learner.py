@@ -7,8 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.check import check_before_training
 from parsp_mm.backbone.loading import bind, load_skeleton, load_weights
@@ -46,7 +45,7 @@ class Learner:
         system: str | None = None,
         max_tokens: int | None = None,
     ) -> None:
-        require(PartialState().num_processes == 1, "several processes are not supported; start a single one")
+        ranks.require_whole_weights()
         chosen = _as_method(method)
         fitted = bind(adapter, model.eval(), processor, system=system, max_tokens=max_tokens)
         check_before_training(fitted)

@@ -71,6 +71,10 @@ class Method(ABC):
     def protects_anchors(self) -> bool:
         return False
 
+    def trained_weights(self, adapter: Adapter) -> int:
+        """About how many one task trains, for the estimate of memory."""
+        return sum(weight.parameter.numel() for weight in adapter.weights.values())
+
     def new_memory(self) -> Subspaces | None:
         """None: the method remembers nothing of old tasks."""
         return None

@@ -3,17 +3,18 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Batch, Encoded, plan_passes
 from parsp_mm.console import notice, progress
@@ -164,21 +165,29 @@ class TaskTrainer:
     def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> float:
         # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
         targets = sum(len(row.targets) for row in rows)
+        share, size = ranks.share(rows), self.settings.batch_size
+        # DDP takes the mean over ranks, and waits for a backward pass from one without rows too.
+        own, weight = (share, ranks.count()) if share else (rows[:1], 0)
         self.adapter.decoder_module.train()
         losses = []
-        for start in range(0, len(rows), self.settings.batch_size):
-            with self.adapter.batch(rows[start : start + self.settings.batch_size]) as batch:
-                loss = objective(batch) / targets + (self.update.penalty() if start == 0 else 0.0)
+        for start in range(0, len(own), size):
+            is_last = start + size >= len(own)
+            with (
+                self.adapter.batch(own[start : start + size]) as batch,
+                nullcontext() if is_last else accelerator.no_sync(objective),
+            ):
+                loss = objective(batch) * weight / targets + (self.update.penalty() if start == 0 else 0.0)
                 accelerator.backward(loss)
             losses.append(loss.detach())
         self.adapter.decoder_module.eval()
-        return float(sum(losses))
+        return float(ranks.total(torch.stack(losses).sum())) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
-        total = 0.0
-        for group in progress(plan_passes(rows), "validating"):
+        own, total = ranks.share(rows), 0.0
+        for group in progress(plan_passes(own), "validating"):
             with _autocast(self.adapter):
-                total += sum(answer_losses(self.adapter, [rows[index] for index in group]))
+                total += sum(answer_losses(self.adapter, [own[index] for index in group]))
+        total = sum(ranks.gather(total))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)
 
@@ -192,7 +201,13 @@ class TaskTrainer:
     @contextmanager
     def _accelerator(self) -> Iterator[Accelerator]:
         require_tracker(self.settings.log_with)
-        accelerator = Accelerator(device_placement=False, log_with=self.settings.log_with, project_dir=self.logs)
+        accelerator = Accelerator(
+            cpu=ranks.count() > 1 and ranks.state().device.type == "cpu",
+            device_placement=False,
+            log_with=self.settings.log_with,
+            project_dir=self.logs,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
         if self.settings.log_with:
             accelerator.init_trackers("parsp")
         try:

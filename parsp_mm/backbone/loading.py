@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import PartialState, init_empty_weights
+from accelerate import init_empty_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.layout import AdapterError
 from parsp_mm.console import without_library_bars
@@ -21,7 +22,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device(PartialState().device)
+        return torch.device(ranks.state().device)
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -16,6 +16,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, Medium
 from parsp_mm.backbone.prompts import MediaPrompter, Prompter
@@ -108,9 +109,10 @@ class MediaAdapter(Adapter, ABC):
 
     def prepare(self, rows: Sequence[Encoded]) -> None:
         media = {row.medium.key: row.medium for row in rows if row.medium and row.medium.key not in self._prepared}
-        missing = [medium for medium in media.values() if not has_features(self._key(medium))]
-        if media:
-            notice(f"  {len(media)} {self.medium} files: {len(media) - len(missing)} cached, {len(missing)} to encode")
+        own = ranks.share(list(media.values()))
+        missing = [medium for medium in own if not has_features(self._key(medium))]
+        if own:
+            notice(f"  {len(own)} {self.medium} files: {len(own) - len(missing)} cached, {len(missing)} to encode")
         for medium in progress(missing, "encoding"):
             self.features(medium)
         self._prepared.update(media)

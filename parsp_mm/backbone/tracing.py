@@ -40,7 +40,7 @@ class Trace:
         def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
             tensor = states[0] if isinstance(states, tuple | list) else states
             if module not in store:
-                store[module] = torch.empty(self.size, tensor.shape[-1], dtype=torch.float32)
+                store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
             store[module][span] = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
 
         def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:

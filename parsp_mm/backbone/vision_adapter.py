@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from parsp_mm.backbone.media_adapter import MediaAdapter
 from parsp_mm.data import Example
@@ -26,7 +25,7 @@ class VisionAdapter(MediaAdapter):
         """The image's size after the processor, for a convention in `resized` pixels."""
         return size
 
-    def load(self, path: str | Path) -> Image.Image:
+    def load(self, path: str | Path) -> Any:
         return load_image(path)
 
     def shape(self, path: str | Path) -> Hashable:
@@ -58,6 +57,8 @@ class VisionAdapter(MediaAdapter):
         return replace(prediction, box=convention.read(text, size, self.seen_size(size)))
 
     def media_probes(self) -> list[Example]:
+        from PIL import Image
+
         generator = np.random.default_rng(0)
         wide, tall = (
             image_file(Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize(size))

@@ -4,21 +4,26 @@ import io
 import warnings
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
 from parsp_mm.errors import ParspError, first_line
 from parsp_mm.media.boxes import Size
 from parsp_mm.media.cache import FileState, as_file, file_state
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 MAX_PIXELS = 150_000_000
 # Pillow hands this one to an interpreter.
 NEVER_OPENED = ("EPS",)
 
 
-def open_image(path: str | Path) -> Image.Image:
+def open_image(path: str | Path) -> "Image.Image":
     """Decoded and upright, in its own mode."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
     file_state(path)
     too_large = ParspError(f"{path} has more than {MAX_PIXELS:,} pixels; scale it down")
     Image.init()
@@ -37,7 +42,9 @@ def open_image(path: str | Path) -> Image.Image:
         raise ParspError(f"{path} is damaged: {first_line(error)}") from error
 
 
-def load_image(path: str | Path) -> Image.Image:
+def load_image(path: str | Path) -> "Image.Image":
+    from PIL import Image
+
     image = open_image(path)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
@@ -59,7 +66,7 @@ def _image_size(state: FileState) -> Size:
     return open_image(state[0]).size
 
 
-def image_file(image: Image.Image) -> Path:
+def image_file(image: "Image.Image") -> Path:
     """A lossless file in the cache."""
     content = io.BytesIO()
     image.save(content, "PNG", compress_level=1)
@@ -67,4 +74,6 @@ def image_file(image: Image.Image) -> Path:
 
 
 def mirrored_file(path: str | Path) -> Path:
+    from PIL import ImageOps
+
     return image_file(ImageOps.mirror(load_image(path)))

@@ -7,7 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-import soundfile
 from numpy.typing import NDArray
 
 from parsp_mm.errors import ParspError, require
@@ -22,6 +21,8 @@ UNKNOWN_LENGTH = 2**31 - 2**16
 
 
 def _read(path: str | Path) -> tuple[NDArray[np.float32], int]:
+    import soundfile
+
     require(file_state(path)[1] > 0, f"{path} is empty")
     try:
         with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as file:
@@ -75,6 +76,8 @@ def _length(state: FileState) -> tuple[int, int]:
 
 def sound_file(samples: NDArray[np.floating], rate: int) -> Path:
     """A 16-bit file in the cache."""
+    import soundfile
+
     content = io.BytesIO()
     soundfile.write(content, samples.clip(-1, 1), rate, "PCM_16", format="WAV")
     return as_file(content.getvalue())

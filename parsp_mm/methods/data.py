@@ -41,6 +41,10 @@ class Data(Method):
         require_positive(self, "low_rank", "high_rank", "components")
         require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
 
+    def trained_weights(self, adapter: Adapter) -> int:
+        rank = self.low_rank + self.high_rank
+        return rank * sum(matrix.rows + matrix.columns for block in adapter.blocks for matrix in block.matrices)
+
     def begin(self, lesson: Lesson) -> Update:
         return _DataUpdate(self, lesson.adapter, lesson.kept_apart, self.components)
 

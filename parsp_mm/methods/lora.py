@@ -32,6 +32,9 @@ class Lora(Method):
         require_positive(self, "rank", "alpha")
         require(0 <= self.dropout < 1, f"dropout must be from 0 to below 1, not {self.dropout}")
 
+    def trained_weights(self, adapter: Adapter) -> int:
+        return self.rank * sum(matrix.rows + matrix.columns for block in adapter.blocks for matrix in block.matrices)
+
     def begin(self, lesson: Lesson) -> Update:
         return _LoraUpdate(self, lesson.adapter)
 

@@ -1,11 +1,13 @@
 """PaRSP: train only the units that matter to a task, in directions that earlier tasks do not use."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
+from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.blocks import Slice
 from parsp_mm.console import notice
 from parsp_mm.errors import require, require_positive
@@ -70,6 +72,9 @@ class Parsp(Method):
     def protects_anchors(self) -> bool:
         return self.null_space and self.protect_anchors
 
+    def trained_weights(self, adapter: Adapter) -> int:
+        return round(self.sparsity * adapter.size)
+
     def new_memory(self) -> Subspaces | None:
         if not self.null_space:
             return None
@@ -132,6 +137,10 @@ class Parsp(Method):
 @dataclass(frozen=True, kw_only=True)
 class ParspAsPrinted(Parsp):
     """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
+
+    def trained_weights(self, adapter: Adapter) -> int:
+        # Whole matrices of the selected layers.
+        return round(math.sqrt(self.sparsity) * adapter.size)
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         return RectifiedUpdate(lesson.adapter, slices, self._bases(lesson.memory, slices, restrict=False))

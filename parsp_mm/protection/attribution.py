@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.backbone.blocks import Block
@@ -30,7 +31,10 @@ def scored_targets(rows: Sequence[Encoded], count: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Attribution:
-    """Activations from one pass over the calibration rows, from which any unit can be scored."""
+    """Activations from one pass over the calibration rows, from which any unit can be scored.
+
+    Each rank holds its share of the rows, and scores are summed over ranks.
+    """
 
     lens: Lens
     activations: Trace
@@ -45,24 +49,28 @@ class Attribution:
         cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1, blocks: Sequence[Block] = ()
     ) -> "Attribution":
         scored = scored_targets(rows, targets_per_row)
-        found, targets, owners = Trace(sum(map(len, scored))), [], []
-        for group in progress(plan_passes(rows), "attributing"):
+        share = ranks.share(range(len(rows)))
+        # A rank without rows scores one at no weight, so that it has something to add.
+        own = share or range(1)
+        found, targets, owners = Trace(sum(len(scored[index]) for index in own)), [], []
+        passes = [[own[at] for at in group] for group in plan_passes([rows[index] for index in own])]
+        for group in progress(passes, "attributing"):
             wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
             with adapter.batch([rows[index] for index in group]) as batch:
                 found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(blocks or adapter.blocks))
             targets += [rows[index].targets[at] for index in group for at in scored[index]]
             owners += [index for index in group for _ in scored[index]]
-        weights = [1 / (len(scored[index]) * len(rows)) for index in owners]
+        weights = [bool(share) / (len(scored[index]) * len(rows)) for index in owners]
         return cls(
             adapter.lens(), found, *(torch.tensor(one, device=adapter.device) for one in (targets, weights, owners))
         )
 
     def screen(self, block: Block) -> Tensor:
         """Eq. 3 to first order for every unit, from one gradient through the lens."""
-        return (self.weights @ self._first_order(block)).view(block.units, -1).sum(dim=1).cpu()
+        return ranks.total((self.weights @ self._first_order(block)).view(block.units, -1).sum(dim=1)).cpu()
 
     def exact(self, block: Block, units: Sequence[int]) -> Tensor:
-        return torch.stack([self.weights @ gains for gains in self._exact_gains(block, units)]).cpu()
+        return ranks.total(torch.stack([self.weights @ gains for gains in self._exact_gains(block, units)])).cpu()
 
     def by_row(self, block: Block, *, exact: bool) -> Tensor:
         """[rows, units], whose mean over rows is the score."""

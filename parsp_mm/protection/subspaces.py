@@ -1,15 +1,16 @@
 """What is remembered of old tasks: per input, their uncentred covariance or a bounded factor of it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.backbone.tracing import Trace
@@ -57,6 +58,26 @@ def sample_positions(rows: Sequence[Encoded], count: int | None, seed: int) -> l
     return chosen
 
 
+def _traces(
+    adapter: Adapter, rows: Sequence[Encoded], wanted: Sequence[Sequence[int]], modules: Sequence[nn.Module]
+) -> Iterator[Trace]:
+    """The wanted positions, about a fold's worth at a time. Those of other ranks' passes are zero."""
+    passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
+    counts = [sum(len(wanted[index]) for index in group) for group in passes]
+    found = Trace(0)
+    for number, group in enumerate(progress(passes, "remembering")):
+        if found.filled == found.size:
+            fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
+            found = Trace(max(fitting, default=counts[number]))
+        if number % ranks.count() == ranks.index():
+            with adapter.batch([rows[index] for index in group]) as batch:
+                found.record(adapter, batch, batch.locate([wanted[index] for index in group]), modules)
+        else:
+            found.filled += counts[number]
+        if found.filled == found.size:
+            yield found
+
+
 @dataclass(frozen=True)
 class Basis:
     directions: Tensor
@@ -87,34 +108,37 @@ class Subspaces:
         return self.form, self.keep, self.rows, self.positions, self.coverage, self.budget
 
     def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> "Subspaces":
-        """Add a task's inputs to every candidate matrix, since a later task may choose any of them."""
-        readers = {matrix.source: matrix.module for block in adapter.blocks for matrix in block.matrices}
+        """Add a task's inputs to every candidate matrix, since a later task may choose any of them.
+
+        Ranks divide first the passes, and then the inputs to fold.
+        """
+        matrices = {matrix.source: matrix for block in adapter.blocks for matrix in block.matrices}
+        most = max(
+            self.keep, self.budget // (4 * sum(one.columns for one in matrices.values())) if self.coverage else 0
+        )
         rows = sample(rows, self.rows, seed)
         wanted = sample_positions(rows, self.positions, seed)
         total = sum(map(len, wanted))
-        tensors = dict(self.tensors)
-        passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
-        counts = [sum(len(wanted[index]) for index in group) for group in passes]
-        widths = {matrix.source: matrix.columns for block in adapter.blocks for matrix in block.matrices}
-        most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
-        sketches = {source: torch.zeros(width, SKETCHES) for source, width in widths.items()}
-        found, generator = Trace(0), torch.Generator().manual_seed(seed)
-        for number, group in enumerate(progress(passes, "remembering")):
-            if found.filled == found.size:
-                fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
-                found = Trace(max(fitting, default=counts[number]))
-            with adapter.batch([rows[index] for index in group]) as batch:
-                found.record(adapter, batch, batch.locate([wanted[index] for index in group]), readers.values())
-            if found.filled == found.size:
-                for source, module in readers.items():
+        sketches = {source: torch.zeros(matrices[source].columns, SKETCHES) for source in ranks.share(list(matrices))}
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] in sketches}
+        generator = torch.Generator().manual_seed(seed)
+        for found in _traces(adapter, rows, wanted, [matrix.module for matrix in matrices.values()]):
+            own = {}
+            for source, matrix in matrices.items():
+                inputs = found.inputs.pop(matrix.module, None)
+                inputs = ranks.total(torch.zeros(found.size, matrix.columns) if inputs is None else inputs)
+                signs = torch.randn(found.size, SKETCHES, generator=generator).sign()
+                if source in sketches:
                     # Unit length, or a few huge activations own the spectrum; and every task has energy 1 in all.
-                    vectors = normalize(found.inputs.pop(module), dim=1) / total**0.5
-                    self._add(tensors, source, vectors, most, adapter.device)
-                    sketches[source] += vectors.T @ torch.randn(len(vectors), SKETCHES, generator=generator).sign()
+                    vectors = normalize(inputs, dim=1) / total**0.5
+                    own[source] = vectors
+                    sketches[source] += vectors.T @ signs
+            for source in sketches:
+                self._add(tensors, source, own.pop(source), most, adapter.device)
         for source, sketch in sketches.items():
             old = tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
             tensors[f"{source}.sketch"] = torch.cat([old, sketch[:, None]], dim=1)
-        return replace(self, tensors=tensors)
+        return replace(self, tensors={name: tensor for part in ranks.gather(tensors) for name, tensor in part.items()})
 
     def basis(self, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
         """The strongest old directions of an input, or of some columns of it, leaving room to learn in."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 
+from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.errors import first_line, require
 from parsp_mm.registry import sections as added_sections
@@ -26,6 +27,8 @@ MEANINGS = {"AP": "mean score when learned", "FP": "mean score at the end", "For
 
 def write_run_report(run: RunFolder) -> None:
     assert run.path is not None
+    if ranks.index() > 0:
+        return
     record, results = run.record, run.results
     with rc_context(STYLE):
         sections = [*(build(run) for build in LEADING), *_added(run), *(build(run) for build in FOLLOWING)]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from parsp_mm import ranks
 from parsp_mm.report.pages import PAGE, write_comparison
 from parsp_mm.report.section import Section
 from parsp_mm.report.summary import SUMMARIES, score_table
@@ -17,6 +18,8 @@ def print_run(run: RunFolder, folder: Path) -> None:
 
 
 def print_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> None:
+    if ranks.index() > 0:
+        return
     sections = write_comparison(runs, folder, against)
     print_sections(sections, folder, {table.name for section in sections for table in section.tables} - {"tasks"})
 

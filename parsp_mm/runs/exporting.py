@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.errors import ParspError, first_line, require
 
@@ -17,8 +18,11 @@ def require_free(folder: Path) -> None:
 
 def export_model(adapter: Adapter, folder: Path, notes: Mapping[str, str] = {}) -> None:
     """`notes` are further files' texts. The folder appears whole or not at all."""
+    ranks.on_first(lambda: _write(adapter, folder.resolve(), notes))
+
+
+def _write(adapter: Adapter, folder: Path, notes: Mapping[str, str]) -> None:
     require_free(folder)
-    folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as beside:

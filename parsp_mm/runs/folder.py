@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from parsp_mm import ranks
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.runs.files import checksum, read_tensors, replacing, write_json, write_tensors, write_text
 from parsp_mm.runs.record import Record
@@ -26,6 +27,13 @@ WORK = "work"
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
+    with ExitStack() as held:
+        ranks.on_first(lambda: held.enter_context(_lock(path)))
+        yield
+
+
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
     """Keep a second writer out, and refuse a folder that holds other things. A killed writer leaves no stale lock."""
     require(not path.is_file(), f"{path} is a file, not a folder")
     names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")} if path.is_dir() else set()
@@ -112,28 +120,34 @@ class RunFolder:
 
     def commit(self, path: Path) -> None:
         with locked(path):
-            is_home = path.resolve() == self.path
-            if holds_run(path):
-                require(is_home, f"{path} already holds a run; choose another folder")
-                require(
-                    checksum(path / MANIFEST) == self._manifest,
-                    f"{path} has changed since it was opened; save to another folder",
-                )
-            record = deepcopy(self.record)
-            if not is_home:
-                for name in record.files:
-                    with replacing(path / name) as partial:
-                        shutil.copyfile(self._verified(name), partial)
-            for name, content in self._pending.items():
-                _write(path / name, content)
-                record.files[name] = checksum(path / name)
-            write_json(path / MANIFEST, record.to_dict())
-            self.record.files, self.path, self._pending = record.files, path.resolve(), {}
-            self._manifest = checksum(path / MANIFEST)
+            self.record.files, self._manifest = ranks.on_first(lambda: self._store(path))
+            self.path, self._pending = path.resolve(), {}
             self.refresh()
+
+    def _store(self, path: Path) -> tuple[dict[str, str], str]:
+        is_home = path.resolve() == self.path
+        if holds_run(path):
+            require(is_home, f"{path} already holds a run; choose another folder")
+            require(
+                checksum(path / MANIFEST) == self._manifest,
+                f"{path} has changed since it was opened; save to another folder",
+            )
+        record = deepcopy(self.record)
+        if not is_home:
+            for name in record.files:
+                with replacing(path / name) as partial:
+                    shutil.copyfile(self._verified(name), partial)
+        for name, content in self._pending.items():
+            _write(path / name, content)
+            record.files[name] = checksum(path / name)
+        write_json(path / MANIFEST, record.to_dict())
+        return record.files, checksum(path / MANIFEST)
 
     def refresh(self) -> None:
         """What follows a commit, and can be done again if a kill cut it short."""
+        ranks.on_first(self._refresh)
+
+    def _refresh(self) -> None:
         assert self.path is not None
         write_json(self.path / "results.json", self.results)
         for old in self.path.glob("memory-*.safetensors*"):

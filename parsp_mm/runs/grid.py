@@ -6,10 +6,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from parsp_mm.backbone.loading import load_skeleton
 from parsp_mm.console import notice
 from parsp_mm.errors import ParspError, require, unknown
+from parsp_mm.report.section import Table
 from parsp_mm.runs.config import Config, parse_config, typed
 from parsp_mm.runs.config_file import assign, find_config, read_config
+from parsp_mm.runs.estimate import COLUMNS, estimate_memory
 from parsp_mm.runs.files import file_name
 from parsp_mm.runs.folder import RunFolder, holds_run, locked, runs_in_grid
 from parsp_mm.runs.joining import with_joined_model
@@ -85,6 +88,20 @@ def _ordered(config: Config, order: str, names: list[str]) -> list[Any]:
         require(name in tasks, f"grid.orders.{order}: {unknown('task', name, tasks)}")
         require(names.count(name) == 1, f"grid.orders.{order}: '{name}' appears twice")
     return [tasks[name] for name in names]
+
+
+def dry_run(cells: Sequence[Cell], out: Path | None) -> Table:
+    """Check every run and estimate its memory. No weight is loaded, and nothing is written to `out`."""
+    table, workspace = Table("memory", COLUMNS, []), Workspace()
+    for cell in cells:
+        config = cell.config
+        require(
+            not config.join or bool(load_skeleton(config.model, config.adapter, config.processor).medium),
+            "a dry run needs the joined model: make it with `parsp join`, and name it with --set model=DIR",
+        )
+        skeleton = check_config(config, out and out / cell.folder, workspace)
+        table.rows.append([cell.folder or config.method["name"], *estimate_memory(config, skeleton, workspace)])
+    return table
 
 
 def run_cells(cells: Sequence[Cell], out: Path) -> list[RunFolder]:

@@ -64,6 +64,7 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
     rows, validation = (
         [row for task in join.tasks for row in workspace.encode(adapter, task, split)] for split in SPLITS[:2]
     )
+    require(all(row.medium for row in rows), "join: every train row needs a clip, or it teaches the projector nothing")
     adapter.prepare([*rows, *validation])
     adapter.model.requires_grad_(False)
     trainer = TaskTrainer(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
+from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.hashing import digest
 from parsp_mm.runs.files import read_tensors, write_tensors
@@ -36,16 +37,19 @@ class Scratch:
         return Scratch(self._folder, digest(self._scope, dependencies)) if self._folder else self
 
     def is_due(self) -> bool:
-        return self._folder is not None and time.monotonic() >= self._due_at
+        return self._folder is not None and ranks.on_first(lambda: time.monotonic() >= self._due_at)
 
     def put(self, name: str, content: Any, tensors: Mapping[str, "Tensor"] | None = None) -> None:
         if self._folder is not None:
             started = time.monotonic()
-            write_tensors(self._path(name), tensors or {}, {"content": json.dumps(content)})
+            ranks.on_first(lambda: write_tensors(self._path(name), tensors or {}, {"content": json.dumps(content)}))
             self._due_at = started + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - started) / LARGEST_SHARE_OF_TIME)
 
     def get(self, name: str) -> tuple[Any, dict[str, "Tensor"]] | None:
-        if self._folder is None or not self._path(name).exists():
+        return None if self._folder is None else ranks.on_first(lambda: self._read(name))
+
+    def _read(self, name: str) -> tuple[Any, dict[str, "Tensor"]] | None:
+        if not self._path(name).exists():
             return None
         try:
             tensors, metadata = read_tensors(self._path(name))
@@ -69,7 +73,8 @@ class Scratch:
         return tensors
 
     def clear(self) -> None:
-        if self._folder is not None:
+        # Without waiting for the others: this also runs after an error that only one rank had.
+        if self._folder is not None and ranks.index() == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, name: str) -> Path:

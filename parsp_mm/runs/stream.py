@@ -4,6 +4,8 @@ from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
+from parsp_mm import ranks
+from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.loading import choose_device, load_skeleton
 from parsp_mm.console import notice
 from parsp_mm.errors import require
@@ -20,10 +22,10 @@ from parsp_mm.teaching import Teacher
 from parsp_mm.training import Training, require_tracker
 
 
-def check_config(config: Config, out: Path, workspace: Workspace) -> None:
-    """Find every mistake that can be found without the model's weights."""
+def check_config(config: Config, out: Path | None, workspace: Workspace) -> Adapter:
+    """Find every mistake that can be found without the model's weights. Returns the adapter without them."""
     identity = config.identity()
-    if holds_run(out):
+    if out and holds_run(out):
         stored = RunFolder.open(out).record.config
         require(stored is not None, f"{out} holds a run that no config made; choose another folder")
         changes = differences(_with_later_keys(stored or {}, config), identity)
@@ -32,6 +34,7 @@ def check_config(config: Config, out: Path, workspace: Workspace) -> None:
             f"{out} holds a run of another config: {'; '.join(changes[:5])}. "
             "Choose another folder, or add a task with `parsp learn`.",
         )
+    ranks.require_whole_weights()
     choose_device(config.device)
     require_tracker(config.training["log_with"])
     prompting = {"system": config.system, "max_tokens": config.max_tokens}
@@ -39,6 +42,7 @@ def check_config(config: Config, out: Path, workspace: Workspace) -> None:
     for task in (*config.anchors, *config.tasks):
         for split in SPLITS:
             workspace.encode(skeleton, task, split)
+    return skeleton
 
 
 def _with_later_keys(stored: dict[str, Any], config: Config) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -125,3 +126,19 @@ def test_a_config_extends_a_neighbour_or_a_packaged_one(config):
     mine.write_text("extends: mine.yaml")
     with pytest.raises(ParspError, match="extends itself"):
         plan_runs(str(mine))
+
+
+def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp, config, model_folder, tmp_path):
+    shape = shutil.copytree(model_folder, tmp_path / "shape", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = json.loads((shape / "config.json").read_text()) | {"hidden_size": 2048, "intermediate_size": 16384}
+    (shape / "config.json").write_text(json.dumps(settings))
+    options = ["--dry-run", "--out", tmp_path / "run", "--set", f"model={shape}"]
+    done = parsp("run", config, *options, "--set", "grid.methods=[lora, parsp, full]")
+    rows = [line.split() for line in done.out.splitlines() if "seed0" in line]
+    weights, training, _, subspaces = zip(*([float(cell) for cell in row[1:5]] for row in rows), strict=True)
+    assert weights == pytest.approx([3 * 3 * 2048 * 16384 * 4 / 2**30] * 3, abs=0.03)
+    assert training[0] < training[1] < 4 * weights[0] < training[2]
+    assert subspaces[0] == 0 < subspaces[1]
+    assert not (tmp_path / "run").exists()
+    config.with_name("animals.jsonl").write_text("{")
+    assert "animals.jsonl, line 1" in parsp("run", config, *options).err

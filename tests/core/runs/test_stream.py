@@ -193,7 +193,7 @@ def test_a_changed_base_model_is_named_and_a_moved_one_accepted(parsp, finished,
 def test_a_newer_format_and_a_damaged_manifest_are_refused(parsp, run_copy):
     manifest = json.loads((run_copy / "run.json").read_text())
     cases = {
-        "Upgrade parsp-mm": json.dumps(manifest | {"format": 2}),
+        "Upgrade parsp-mm": json.dumps(manifest | {"format": 99}),
         "is damaged": json.dumps(manifest)[:500],
         "outside the run": json.dumps(manifest | {"files": {"../elsewhere": ""}}),
     }
