@@ -37,5 +37,5 @@ grid:
   methods:
     - &parsp {label: parsp, lr: 1e-3, sparsity: 0.17, calibration_rows: 32, memory_rows: 96}
     - {<<: *parsp, label: mask-only, lr: 1e-3, null_space: false}
-    - {label: lora, name: lora, lr: 1e-3}
+    - {label: lora, name: lora, lr: 3e-3}
     - {label: full, name: full, lr: 1e-4}

@@ -53,6 +53,8 @@ def estimate_memory(config: Config, skeleton: Adapter, workspace: Workspace) -> 
         stored = sum(2 * width**2 if memory.form == "dense" else width * memory.keep for width in widths) * FLOAT
         traced = min(memory.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(widths) * FLOAT
         subspaces = 2 * max(stored, memory.budget if memory.coverage else 0) + traced
+    # Building a model without weights unties them.
+    skeleton.model.tie_weights()
     weights = sum(weight.numel() for weight in skeleton.model.parameters()) * size
     device, host = weights + max(trained, passes), LIBRARIES + subspaces
     return [round(amount / 2**30, 2) for amount in (weights, trained, passes, subspaces, device, host, device + host)]
