@@ -14,6 +14,7 @@ import tiny_media
 from parsp_mm import Example, Learner, Task
 from parsp_mm.eval.vqa import Vqa
 from parsp_mm.evaluation import score_rows
+from parsp_mm.media.images import load_image
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.training import _in_runs
 
@@ -68,7 +69,7 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
     assert parsp("export", run, tmp_path / "plain").status == 0
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "plain")
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "plain")
-    turn = [{"type": "image", "path": str(picture)}, {"type": "text", "text": "Locate: <b>$it$</b>"}]
+    turn = [{"type": "image", "image": load_image(picture)}, {"type": "text", "text": "Locate: <b>$it$</b>"}]
     inputs = processor.apply_chat_template(
         [{"role": "user", "content": turn}],
         add_generation_prompt=True,
