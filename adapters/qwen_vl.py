@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,12 +41,16 @@ class Qwen25Vl(VisionAdapter):
     affordance = Convention(prompt=POINT_PROMPT, numbers="[#, #]", answer=JSON_POINT, scale="resized")
 
     def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+        if size not in self._seen_sizes:
+            # Asked of the processor, whose limits can be set in several ways.
+            images, blank = self.processor.image_processor, torch.zeros(3, size[1], size[0], dtype=torch.uint8)
+            _, height, width = images([blank], input_data_format="channels_first")["image_grid_thw"][0]
+            self._seen_sizes[size] = int(width) * images.patch_size, int(height) * images.patch_size
+        return self._seen_sizes[size]
 
-        images = self.processor.image_processor
-        step, limits = images.patch_size * images.merge_size, images.size
-        height, width = smart_resize(size[1], size[0], step, limits["shortest_edge"], limits["longest_edge"])
-        return width, height
+    @cached_property
+    def _seen_sizes(self) -> dict[tuple[int, int], tuple[int, int]]:
+        return {}
 
 
 @register_adapter("qwen3_vl", "qwen3_vl_moe")

@@ -248,7 +248,7 @@ class Teacher:
         for stage, entry in enumerate(self.record.tasks, start=1):
             if self.run.has(replay_file(stage)):
                 kept = [Example(**row) for row in self.run.rows(replay_file(stage))]
-                rows += self._encode(replace(Task(**entry.settings), train=kept, mirror=False), "train")
+                rows += self._encode(replace(Task(**entry.settings), train=kept, mirror=False, metric="nll"), "train")
         return rows
 
     def _encode(self, task: Task, split: str) -> list[Encoded]:

@@ -110,7 +110,7 @@ class Halves(Convention):
     levels: int = 3
 
     def write(self, box: Box, phrase: str, size: Size, seen: Size) -> str:
-        count = 2**self.levels
+        count, box = 2**self.levels, (*centre(box), *centre(box)) if self.is_point else box
         x1, y1, x2, y2 = (value * count / size[at % 2] for at, value in enumerate(box))
         spans = [_covering_cells(start, end, count) for start, end in ((x1, x2), (y1, y2))]
         across, down, *finer = (
@@ -134,7 +134,8 @@ class Halves(Convention):
         if edges[2] < edges[0] or edges[3] < edges[1]:
             return None
         x1, y1, x2, y2 = ((edge + at // 2) * size[at % 2] / 2**self.levels for at, edge in enumerate(edges))
-        return x1, y1, x2, y2
+        box = x1, y1, x2, y2
+        return (*centre(box), *centre(box)) if self.is_point else box
 
 
 def _covering_cells(start: float, end: float, count: int) -> tuple[int, int]:
@@ -144,4 +145,5 @@ def _covering_cells(start: float, end: float, count: int) -> tuple[int, int]:
 
 # For models without a convention of their own.
 DEFAULT_BOX = Halves(prompt="Locate: <phrase>")
-DEFAULT_POINT = Convention(prompt="Point to the part to use: <phrase>", numbers="##", scale=10, cells=True)
+# Not bare digits, which leak into a model's answers to counting questions.
+DEFAULT_POINT = Halves(prompt="Point to the part to use: <phrase>", numbers="##")

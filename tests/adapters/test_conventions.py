@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import tiny_media
-from parsp_mm import Example, registry
+from parsp_mm import Convention, Example, registry
+from parsp_mm.backbone.loading import load_skeleton
 from parsp_mm.media.boxes import Halves, centre
 from parsp_mm.media.images import image_file
 
@@ -50,7 +51,7 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
     ("name", "kind", "written"),
     [
         ("idefics3", "box", "left tall 1112"),
-        ("llava", "affordance", "35"),
+        ("llava", "affordance", "left bottom 3000"),
         ("qwen2_vl", "box", "<|box_start|>(100,200),(500,800)<|box_end|>"),
         ("qwen2_5_vl", "box", '{"bbox_2d": [11, 11, 56, 45], "label": "it"}'),
         ("qwen3_vl", "box", '{"bbox_2d": [100, 200, 500, 800], "label": "it"}'),
@@ -64,10 +65,11 @@ def test_each_family_writes_its_own_way(picture, name, kind, written):
     assert written in adapter(name).worded(Example("it", image=picture, box=(64, 60, 320, 240), request=kind)).answer
 
 
-def test_resized_pixels_are_those_of_the_processors_grid(picture):
-    fitted = adapter("qwen2_5_vl")
+@pytest.mark.parametrize(("options", "seen"), [({}, (112, 56)), ({"max_pixels": 40_000}, (280, 112))])
+def test_resized_pixels_are_those_of_the_processors_grid(picture, tmp_path, options, seen):
+    fitted = load_skeleton(str(tiny_media.save(tmp_path, "qwen2_5_vl")), "auto", options)
     _, height, width = fitted.own_inputs(Example("it", image=picture))["image_grid_thw"][0].tolist()
-    assert fitted.seen_size(SIZE) == (14 * width, 14 * height) == (112, 56)
+    assert fitted.seen_size(SIZE) == (14 * width, 14 * height) == seen
 
 
 @pytest.mark.parametrize(
@@ -84,3 +86,9 @@ def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
 def test_whatever_is_read_lies_in_the_picture(picture, name, text):
     box = adapter(name).read(Example("it", image=picture, request="box"), text).box
     assert box is None or (0 <= box[0] <= box[2] <= SIZE[0] and 0 <= box[1] <= box[3] <= SIZE[1])
+
+
+def test_a_plain_grid_of_cells():
+    grid, size = Convention(prompt="<phrase>", numbers="#,#,#,#", scale=100, cells=True), (200, 400)
+    assert grid.write((10, 20, 200, 22), "it", size, size) == "05,05,99,05"
+    assert grid.read("at 05, 05, 99, 05.", size, size) == pytest.approx((10, 20, 200, 24))
