@@ -133,7 +133,8 @@ def _example(where: str, row: dict[str, Any], folder: Path) -> Example:
     image, audio, heatmap = (_media(where, name, row.get(name), folder) for name in ("image", "audio", "heatmap"))
     if not (prompt or image or audio):
         prompt, instruction = instruction, ""
-    corners = [row.get(corner) for corner in CORNERS]
+    # A decimal comma, unless it could mark thousands.
+    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", _text(where, name, row.get(name))) for name in CORNERS]
     others: dict[str, Any] = {
         **{name: _texts(where, name, row.get(name)) for name in ("choices", "answers")},
         **{name: _text(where, name, row.get(name)) for name in ("answer_type", "group")},

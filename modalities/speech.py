@@ -18,6 +18,10 @@ def spoken_or_written(source: Source, example: Example, words: str) -> Example:
     return replace(example, prompt=words, audio=None) if is_on(source, "as_text") else example
 
 
+def _column(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
 @register_format("minds14")
 def read_minds14(source: Source) -> list[Example]:
     """`text/<locale>.csv` beside `audio/`, or the hub copy. The option `transcribe` asks for words, not the intent."""
@@ -27,11 +31,11 @@ def read_minds14(source: Source) -> list[Example]:
         records, keys, folder = table_records(source), ("audio", "transcription", "intent_class"), path.parent
     else:
         keys, folder = ("filepath", "text_asr", "intent"), path.absolute().parent.parent / "audio"
-        records = csv_records(path, lambda names: set(keys) <= {name.strip().lower() for name in names})
+        records = csv_records(path, lambda names: set(keys) <= set(map(_column, names)))
     examples = []
     for where, row in records:
         with expecting(where, f"the columns {', '.join(keys)}"):
-            cells = {name.strip().lower(): value for name, value in row.items()}
+            cells = {_column(name): value for name, value in row.items()}
             clip, words, intent = (cells[key] for key in keys)
             answer = words.strip() if is_on(source, "transcribe") else intent.strip().lower().replace("_", " ")
         example = Example("", answer, audio=media_path(where, clip, folder), origin=where)

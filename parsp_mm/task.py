@@ -137,6 +137,7 @@ class Task:
             request = example.request or metric.request or ("box" if example.has_place and not answer else "")
             if request in ("box", "affordance"):
                 require(example.has_place, "the row has no box, point or heatmap")
+                require(bool(example.prompt.strip()), "the prompt is empty; it must say what is to be found")
             else:
                 require(bool(answer.strip()), "the answer is empty")
             require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")

@@ -40,7 +40,7 @@ def estimate_memory(config: Config, skeleton: Adapter, workspace: Workspace) -> 
 
     def needs(rows: Sequence[Encoded], per_position: float) -> float:
         logits = 3 * FLOAT * classes * sum(len(row.targets) for row in rows)
-        return _positions(skeleton, rows) * per_position * size + logits
+        return float(_positions(skeleton, rows) * per_position * size + logits)
 
     generator = random.Random(0)
     batches = [generator.sample(rows, min(len(rows), training["batch_size"])) for rows in tasks * SAMPLED_BATCHES]

@@ -65,10 +65,12 @@ def test_each_family_writes_its_own_way(picture, name, kind, written):
     assert written in adapter(name).worded(Example("it", image=picture, box=(64, 60, 320, 240), request=kind)).answer
 
 
-@pytest.mark.parametrize(("options", "seen"), [({}, (112, 56)), ({"max_pixels": 40_000}, (280, 112))])
+@pytest.mark.parametrize(
+    ("options", "seen"), [({}, (112, 56)), ({"size": {"shortest_edge": 1024, "longest_edge": 40_000}}, (280, 112))]
+)
 def test_resized_pixels_are_those_of_the_processors_grid(picture, tmp_path, options, seen):
     fitted = load_skeleton(str(tiny_media.save(tmp_path, "qwen2_5_vl")), "auto", options)
-    _, height, width = fitted.own_inputs(Example("it", image=picture))["image_grid_thw"][0].tolist()
+    _, height, width = fitted.process("<|image_pad|>", fitted.load(picture))["image_grid_thw"][0].tolist()
     assert fitted.seen_size(SIZE) == (14 * width, 14 * height) == seen
 
 

@@ -119,12 +119,20 @@ def test_agd20k_derives_places_and_keeps_an_object_on_one_side_of_a_split(tmp_pa
         'image,prompt,box\nred.png,it,"[10, 10, 40.5, 50]"',
         "Image;Prompt;Box\nred.png;it;10 10 40.5 50",
         "image,prompt,x1,y1,x2,y2\nred.png,it,10,10,40.5,50",
+        "image;prompt;x1;y1;x2;y2\nred.png;it;10;10;40,5;50",
     ],
 )
 def test_a_box_in_a_table_as_people_write_it(tmp_path, text):
     tiny_media.pictures(tmp_path)
     (tmp_path / "rows.csv").write_text(text)
     assert rows(tmp_path / "rows.csv", metric="grounding")[0].box == (10, 10, 40.5, 50)
+
+
+def test_a_box_without_its_phrase_is_refused(tmp_path):
+    tiny_media.pictures(tmp_path)
+    (tmp_path / "rows.csv").write_text("image,phrase,box\nred.png,it,1 2 30 40")
+    with pytest.raises(ParspError, match="line 2: the prompt is empty"):
+        rows(tmp_path / "rows.csv")
 
 
 def test_without_an_image_a_box_column_is_just_another_column(tmp_path):
