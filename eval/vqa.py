@@ -88,10 +88,12 @@ def is_in_form(example: Example, text: str) -> bool:
         return answer in SPELLINGS
     if not answer or len(answer.split()) > max(len(one.split()) for one in human) + SPARE_WORDS:
         return False
+    digits = max(sum(map(str.isdigit, one)) for one in human)
+    if sum(map(str.isdigit, answer)) > digits + 1:
+        return False
     if any(character.isalpha() for character in answer):
         return answer_type(example) != "number" or any(not one.isdigit() for one in human)
-    digits = max(sum(map(str.isdigit, one)) for one in human)
-    return 0 < digits >= sum(map(str.isdigit, answer)) - 1
+    return digits > 0
 
 
 @register_metric("vqa")

@@ -54,6 +54,7 @@ def test_a_single_answer_is_a_hit_or_a_miss():
         ("2", "Three", "yes"),
         ("red", "dark blue", "0599"),
         ("red", "no", ""),
+        ("red", "2 dogs", "right top 0300"),
     ],
 )
 def test_a_wrong_answer_is_told_from_a_wrong_form(true, fitting, unfitting):
