@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parsp_mm.backbone.check import check_before_training
 from parsp_mm.backbone.loading import bind, load_config, load_skeleton, load_weights, loading
-from parsp_mm.console import notice
+from parsp_mm.console import notice, without_library_bars
 from parsp_mm.errors import require
 from parsp_mm.evaluation import mean_score, score_rows
 from parsp_mm.hashing import derive_seed, digest
@@ -51,7 +51,11 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
     weights = load_weights(config.model, skeleton.auto_class, "float32", config.device)
     language = bind(config.adapter, weights, skeleton.processor)
     check_before_training(language)
-    with loading(join.encoder, "encoder"), seeded(derive_seed(join.seed, "projector"), language.device):
+    with (
+        loading(join.encoder, "encoder"),
+        without_library_bars(),
+        seeded(derive_seed(join.seed, "projector"), language.device),
+    ):
         joined, projector = joiner(join.encoder, language, join.frames_per_token)
     adapter = type(joined)(joined.model, joined.processor, system=config.system, max_tokens=config.max_tokens)
     adapter.shares_prefixes = language.shares_prefixes
