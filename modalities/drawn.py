@@ -9,7 +9,7 @@ from parsp_mm.errors import require
 COLOURS = ("red", "green", "blue", "yellow")
 SHAPES = ("circle", "square", "triangle")
 PICTURES = 24
-WIDTH, HEIGHT, RADIUS = 320, 240, 46
+WIDTH, HEIGHT, RADIUS = 320, 240, 54
 
 
 @register_format("drawn-shapes")
