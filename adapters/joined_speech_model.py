@@ -13,7 +13,7 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from .audio_marker import MARKER
 
 MODEL_TYPE = "parsp_joined_speech"
-# Whisper pads every clip to 30 s. A little silence after it serves as well here, at a tenth of the cost.
+# Whisper pads every clip to 30 s. Adding only a little silence spares the encoder most of those frames.
 SILENCE_SECONDS = 1.0
 
 

@@ -14,8 +14,8 @@ WIDTH, HEIGHT, RADIUS = 320, 240, 54
 
 @register_format("drawn-shapes")
 def read_drawn_shapes(source: Source) -> list[Example]:
-    """`#questions`, `#boxes` or `#codes`, all on the same pictures. No file is read."""
-    parts = {"questions": _questions, "boxes": _boxes, "codes": _codes}
+    """`#questions` or `#boxes`, both on the same pictures. No file is read."""
+    parts = {"questions": _questions, "boxes": _boxes}
     source.check(parts=parts)
     require(bool(source.part), f"drawn-shapes: name a part: {', '.join(parts)}")
     return [
@@ -58,10 +58,3 @@ def _questions(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _boxes(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
     phrases = ("{colour} {shape}, {place}", "the {place} {shape}", "{colour} one at the {place}", "{place} shape")
     return [{"prompt": phrase.format(**one), "box": one["box"]} for one in figures for phrase in phrases]
-
-
-def _codes(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A made-up rule that takes a look at the picture: each colour has its bin."""
-    bins = dict(zip(COLOURS, ("fire", "grass", "water", "sun"), strict=True))
-    phrases = ("Which bin takes the {shape}?", "Name the bin for the {shape}.")
-    return [{"prompt": phrase.format(**one), "answer": bins[one["colour"]]} for one in figures for phrase in phrases]

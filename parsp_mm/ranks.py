@@ -1,4 +1,4 @@
-"""Several processes under `accelerate launch`. With one, every function here is trivial and imports nothing.
+"""Several processes under `accelerate launch`. With one, there is nothing to divide or to wait for.
 
 All ranks run the same code in step. They divide rows, agree on every result, and leave all writing to the first.
 """

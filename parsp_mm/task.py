@@ -1,11 +1,11 @@
 """A task: named rows, where they come from, and how they are scored."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import Any, Literal
 
 from parsp_mm.data import FILES, Example, Source
@@ -133,7 +133,7 @@ class Task:
 
     def _complete(self, example: Example, metric: Metric) -> Example:
         with naming(example.origin):
-            answer = example.answer or next(iter(Counter(example.answers).most_common(1)), ("",))[0]
+            answer = example.answer or (mode(example.answers) if example.answers else "")
             request = example.request or metric.request or ("box" if example.has_place and not answer else "")
             if request in ("box", "affordance"):
                 require(example.has_place, "the row has no box, point or heatmap")

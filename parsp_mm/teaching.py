@@ -120,10 +120,11 @@ class Teacher:
         self._protect_something()
         notice(f"Task {self.stage + 1}: {task.name}")
         scratch = self.workspace.work.within(self.fingerprint, self.record.setup, self._remembered(), description)
-        self.adapter.prepare(self._encode(task, "train") + self._encode(task, "validation"))
+        rows = self._encode(task, "train")
+        self.adapter.prepare(rows + self._encode(task, "validation"))
         lesson = Lesson(
             adapter=self.adapter,
-            rows=self._encode(task, "train"),
+            rows=rows,
             seed=self._seed(task, "region"),
             memory=self._memory(),
             scratch=scratch,

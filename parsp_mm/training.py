@@ -42,8 +42,9 @@ class Training:
     log_with: Literal["tensorboard", "wandb"] | None = None
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience")
-        require_positive(self, "rows_per_medium")
+        require_positive(
+            self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
+        )
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
 

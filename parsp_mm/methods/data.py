@@ -13,6 +13,7 @@ from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.blocks import Matrix
 from parsp_mm.errors import require, require_positive
 from parsp_mm.method import Lesson, Method
+from parsp_mm.methods.lora import low_rank_weights
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import register_method
@@ -42,8 +43,7 @@ class Data(Method):
         require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
 
     def trained_weights(self, adapter: Adapter) -> int:
-        rank = self.low_rank + self.high_rank
-        return rank * sum(matrix.rows + matrix.columns for block in adapter.blocks for matrix in block.matrices)
+        return low_rank_weights(adapter, self.low_rank + self.high_rank)
 
     def begin(self, lesson: Lesson) -> Update:
         return _DataUpdate(self, lesson.adapter, lesson.kept_apart, self.components)

@@ -15,6 +15,11 @@ from parsp_mm.protection.updates import Update
 from parsp_mm.registry import register_method
 
 
+def low_rank_weights(adapter: Adapter, rank: int) -> int:
+    """The size of a pair of factors of this rank on every matrix."""
+    return rank * sum(matrix.rows + matrix.columns for block in adapter.blocks for matrix in block.matrices)
+
+
 @register_method("lora")
 @dataclass(frozen=True, kw_only=True)
 class Lora(Method):
@@ -33,7 +38,7 @@ class Lora(Method):
         require(0 <= self.dropout < 1, f"dropout must be from 0 to below 1, not {self.dropout}")
 
     def trained_weights(self, adapter: Adapter) -> int:
-        return self.rank * sum(matrix.rows + matrix.columns for block in adapter.blocks for matrix in block.matrices)
+        return low_rank_weights(adapter, self.rank)
 
     def begin(self, lesson: Lesson) -> Update:
         return _LoraUpdate(self, lesson.adapter)

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from parsp_mm.errors import ParspError, require, require_positive, unknown
+from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
 from parsp_mm.runs.record import without_secrets
 from parsp_mm.task import SPLITS, Task, as_locations
@@ -100,10 +100,8 @@ def typed(kind: type[T], given: object, where: str, hints: Mapping[str, Any] | N
             raise ParspError(f"{'.'.join(filter(None, (where, key)))} {problem} (found {value!r})") from None
     for name, parameter in parameters.items():
         require(name in values or parameter.default is not parameter.empty, f"{prefix}the key '{name}' is missing")
-    try:
+    with naming(where):
         return kind(**values)
-    except ParspError as error:
-        raise ParspError(f"{prefix}{error}") from None
 
 
 def _admits_none(hint: Any) -> bool:
@@ -112,11 +110,9 @@ def _admits_none(hint: Any) -> bool:
 
 def parse_task(given: object, where: str, folder: Path) -> Task:
     task = typed(Task, given, where, dict.fromkeys(SPLITS, str | list[str] | None))
-    try:
+    with naming(where):
         metrics.get(task.metric)
         formats.get(task.format or "auto")
-    except ParspError as error:
-        raise ParspError(f"{where}: {error}") from None
     if task.dataset:
         return replace(task, dataset=_local_or_hub(task.dataset, folder))
     paths: dict[str, Any] = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from parsp_mm.backbone.loading import load_skeleton
 from parsp_mm.console import notice
-from parsp_mm.errors import ParspError, require, unknown
+from parsp_mm.errors import naming, require, unknown
 from parsp_mm.report.section import Table
 from parsp_mm.runs.config import Config, parse_config, typed
 from parsp_mm.runs.config_file import assign, find_config, read_config
@@ -43,13 +43,11 @@ class Cell:
 
 def plan_runs(name: str, assignments: Sequence[str] = ()) -> list[Cell]:
     path = find_config(name)
-    try:
+    with naming(path):
         raw = read_config(path, assignments)
         grid = raw.pop("grid", None)
         folder = path.resolve().parent
         return _cells(raw, typed(Grid, grid, "grid"), folder) if grid else [Cell(parse_config(raw, folder))]
-    except ParspError as error:
-        raise ParspError(f"{path}: {error}") from None
 
 
 def _cells(raw: dict[str, Any], grid: Grid, folder: Path) -> list[Cell]:
