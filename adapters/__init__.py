@@ -1,6 +1,21 @@
 """One small file per model family. Importing one registers it."""
 
-from . import flm_audio, gemma, gpt2, joined_speech, llama, llava, phi3, qwen, qwen_audio, qwen_vl, robobrain, smolvlm
+from . import (
+    flm_audio,
+    gemma,
+    gpt2,
+    joined_speech,
+    llama,
+    llava,
+    phi3,
+    qwen,
+    qwen_audio,
+    qwen_vl,
+    robobrain,
+    small_convnets,
+    smolvlm,
+    timm_classifiers,
+)
 
 __all__ = [
     "flm_audio",
@@ -14,5 +29,7 @@ __all__ = [
     "qwen_audio",
     "qwen_vl",
     "robobrain",
+    "small_convnets",
     "smolvlm",
+    "timm_classifiers",
 ]

@@ -1,3 +1,4 @@
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -6,10 +7,16 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from parsp_mm import Adapter, SpeechAdapter, register_adapter
+from parsp_mm.backbone.batches import Encoded
 from parsp_mm.registry import joiners
 
 from .audio_marker import MARKER, mark_audio
 from .joined_speech_model import MODEL_TYPE, JoinedConfig, JoinedModel, JoinedProcessor
+
+# Of the mean variance. It keeps whitening from blowing up directions that hold only noise.
+RIDGE = 0.1
+# In words' lengths, so that what training adds does not drown the directions that it has no use for yet.
+WHITENED_LENGTH = 4.0
 
 
 @register_adapter(MODEL_TYPE)
@@ -30,15 +37,36 @@ class _WithLiveProjector(JoinedSpeech):
 
     @torch.no_grad()
     def run_encoder(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        return {"frames": self.model.stacked_frames(inputs["input_features"], len(self.placeholders_in(inputs)))}
+        return {"frames": self.model.pooled_frames(inputs["input_features"], len(self.placeholders_in(inputs)))}
 
     def embeddings_from(self, features: dict[str, Tensor]) -> Tensor:
         projected: Tensor = self.model.projector(features["frames"])
         return projected
 
+    @torch.no_grad()
+    def start_projector(self, rows: Sequence[Encoded]) -> nn.Module:
+        """Averaged frames are whitened: what is said lies in far weaker directions than who says it."""
+        projector: nn.Sequential = self.model.projector
+        norm, linear = projector
+        assert isinstance(linear, nn.Linear)
+        if self.model.config.pooling == "mean":
+            frames = norm(
+                torch.cat([self.features(row.medium)["frames"] for row in rows if row.medium]).to(self.device)
+            )
+            variances, directions = torch.linalg.eigh(frames.T.cov(correction=0).cpu())
+            whitening = (directions / (variances + RIDGE * variances.mean() + 1e-12).sqrt()).T.to(self.device)
+            length = linear.weight.norm()
+            linear.weight.copy_(nn.init.orthogonal_(linear.weight.clone()) @ whitening)
+            spread = ((frames - frames.mean(dim=0)) @ linear.weight.T).norm(dim=1).mean()
+            linear.weight.mul_(WHITENED_LENGTH * length / spread.clamp(min=1e-6))
+            linear.bias.copy_(-linear.weight @ frames.mean(dim=0))
+        return projector
+
 
 @joiners.register("whisper")
-def join_whisper(encoder: str, language: Adapter, frames_per_token: int) -> tuple[Adapter, nn.Module]:
+def join_whisper(
+    encoder: str, language: Adapter, frames_per_token: int, pooling: str
+) -> tuple[Adapter, Callable[[Sequence[Encoded]], nn.Module]]:
     whisper = transformers.WhisperModel.from_pretrained(encoder, dtype=language.dtype, use_safetensors=True)
     tokenizer, text = language.prompter.tokenizer, language.model
     extractor = transformers.AutoFeatureExtractor.from_pretrained(encoder)
@@ -48,6 +76,7 @@ def join_whisper(encoder: str, language: Adapter, frames_per_token: int) -> tupl
         audio_config=whisper.config,
         audio_token_id=tokenizer.convert_tokens_to_ids(MARKER),
         frames_per_token=frames_per_token,
+        pooling=pooling,
         tie_word_embeddings=language.is_tied,
     )
     with init_empty_weights():
@@ -61,4 +90,6 @@ def join_whisper(encoder: str, language: Adapter, frames_per_token: int) -> tupl
     nn.init.normal_(linear.weight, std=float(typical.detach().float().std()) / linear.in_features**0.5)
     nn.init.zeros_(linear.bias)
     model.to(language.device).eval()
-    return _WithLiveProjector.around(text.config)(model, processor), model.projector
+    joined = _WithLiveProjector.around(text.config)(model, processor)
+    assert isinstance(joined, _WithLiveProjector)
+    return joined, joined.start_projector

@@ -28,6 +28,7 @@ class JoinedConfig(transformers.PreTrainedConfig):
     audio_config: Any = None
     audio_token_id: int = 0
     frames_per_token: int = 4
+    pooling: str = "stack"
     tie_word_embeddings: bool = False
 
 
@@ -40,7 +41,7 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
     def __init__(self, config: JoinedConfig) -> None:
         super().__init__(config)
         self.audio_tower: Any = WhisperEncoder(config.audio_config)
-        width = config.audio_config.d_model * config.frames_per_token
+        width = config.audio_config.d_model * (config.frames_per_token if config.pooling == "stack" else 1)
         self.projector = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, config.text_config.hidden_size))
         self.language_model: Any = transformers.AutoModelForCausalLM.from_config(config.text_config)
         self.post_init()
@@ -54,7 +55,7 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
     def get_decoder(self) -> Any:
         return self.language_model.get_decoder()
 
-    def stacked_frames(self, input_features: Tensor, tokens: int) -> Tensor:
+    def pooled_frames(self, input_features: Tensor, tokens: int) -> Tensor:
         """[tokens, width] for one clip. The encoder's own forward pass insists on 30 s."""
         tower = self.audio_tower
         states = gelu(tower.conv2(gelu(tower.conv1(input_features)))).transpose(1, 2)
@@ -62,7 +63,9 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
         for layer in tower.layers:
             states = layer(states, None)
         frames: Tensor = tower.layer_norm(states)[0, : tokens * self.config.frames_per_token]
-        return frames.reshape(tokens, -1)
+        return (
+            frames.reshape(tokens, -1) if self.config.pooling == "stack" else frames.unflatten(0, (tokens, -1)).mean(1)
+        )
 
     def forward(
         self,
@@ -77,7 +80,7 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
             is_audio = input_ids == self.config.audio_token_id
             embedded = self.get_input_embeddings()(input_ids.masked_fill(is_audio, 0))
             if input_features is not None and is_audio.any():
-                heard = self.projector(self.stacked_frames(input_features, int(is_audio.sum())))
+                heard = self.projector(self.pooled_frames(input_features, int(is_audio.sum())))
                 embedded = embedded.masked_scatter(is_audio[..., None], heard)
             inputs_embeds = embedded
         return self.language_model(

@@ -2,7 +2,8 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 join:
   encoder: openai/whisper-tiny
-  frames_per_token: 8
+  frames_per_token: 16
+  pooling: mean
   epochs: 3
   tasks:
     - &digits
@@ -29,6 +30,7 @@ tasks:
     instruction: Which drink is ordered?
     train: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#0-80%
     test: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#80-100%
+    epochs: 12
   - name: agnews
     format: cl-benchmark
     train: ${PARSP_DATA}/text/cl_benchmark/TC/agnews/train.json

@@ -1,11 +1,23 @@
 """Files and data sets in, Examples out. Importing a reader registers it."""
 
-from . import affordance, drawn, grounding, label_folders, own_rows, speech, synthesised, text_benchmarks, vqa
+from . import (
+    affordance,
+    drawn,
+    grounding,
+    image_arrays,
+    label_folders,
+    own_rows,
+    speech,
+    synthesised,
+    text_benchmarks,
+    vqa,
+)
 
 __all__ = [
     "affordance",
     "drawn",
     "grounding",
+    "image_arrays",
     "label_folders",
     "own_rows",
     "speech",

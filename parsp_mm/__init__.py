@@ -16,6 +16,7 @@ from parsp_mm.task import Task
 if TYPE_CHECKING:
     from parsp_mm.backbone.adapter import Adapter
     from parsp_mm.backbone.check import check_adapter
+    from parsp_mm.backbone.classifier_adapter import ClassifierAdapter
     from parsp_mm.backbone.speech_adapter import SpeechAdapter
     from parsp_mm.backbone.vision_adapter import VisionAdapter
     from parsp_mm.learner import Learner
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Adapter",
+    "ClassifierAdapter",
     "Convention",
     "DirectUpdate",
     "Example",
@@ -50,6 +52,7 @@ __all__ = [
 
 _HOMES = {
     "Adapter": "backbone.adapter",
+    "ClassifierAdapter": "backbone.classifier_adapter",
     "DirectUpdate": "protection.updates",
     "Learner": "learner",
     "Lesson": "method",

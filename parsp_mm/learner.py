@@ -48,6 +48,7 @@ class Learner:
         ranks.require_whole_weights()
         chosen = _as_method(method)
         fitted = bind(adapter, model.eval(), processor, system=system, max_tokens=max_tokens)
+        chosen.check(fitted)
         check_before_training(fitted)
         name = model.name_or_path
         setup = Setup(
@@ -82,10 +83,11 @@ class Learner:
     ) -> "Learner":
         """From a hub name or a folder. `processor` holds its options; the other settings are the constructor's."""
         # Wrong settings should not wait for the weights.
-        _as_method(method)
+        chosen = _as_method(method)
         from_settings(Training, training or {}, "training")
         skeleton = load_skeleton(str(model), adapter, processor or {})
-        weights = load_weights(str(model), skeleton.auto_class, dtype, device)
+        chosen.check(skeleton)
+        weights = load_weights(str(model), skeleton.auto_class, dtype, device, seed)
         learner = cls(
             weights,
             skeleton.processor,
@@ -142,7 +144,7 @@ class Learner:
 
         On leaving, the update is merged and the task remembered and scored; after an exception it is discarded.
         """
-        require(not self._teacher.method.replay, "replay needs `learn`; in your own loop, mix in old rows yourself")
+        require(not self._teacher.method.keeps_rows, "replay needs `learn`; in your own loop, mix in old rows yourself")
         with self._teacher.attempt(_as_task(task)):
             yield self.model
 

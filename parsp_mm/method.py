@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
-from parsp_mm.errors import from_settings, require, require_positive
+from parsp_mm.errors import ModelError, from_settings, require, require_positive, unknown
 from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.subspaces import Subspaces
+from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import methods
 from parsp_mm.runs.scratch import Scratch
@@ -23,6 +23,10 @@ REFERENCE_SIZE = 106e6
 REGION = "region"
 NULL_SPACE = "null space"
 
+Optimiser = Literal["adamw", "sgd"]
+Backward = Callable[[list[Encoded]], float]
+"""Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Lesson:
@@ -31,7 +35,7 @@ class Lesson:
     adapter: Adapter
     rows: Sequence[Encoded]
     seed: int
-    memory: Subspaces | None = None
+    memory: Memory | None = None
     scratch: Scratch = field(default_factory=Scratch)
     """For slow results that should outlive an interruption."""
     earlier_deltas: Callable[[], Iterable[Mapping[str, Delta]]] = tuple
@@ -48,6 +52,7 @@ class Method(ABC):
     """None: `reference_lr`, lowered for a larger model."""
     replay: float = 0.0
     """The share of each old task's training rows to keep and mix into later tasks."""
+    optimiser: Optimiser = "adamw"
 
     reference_lr: ClassVar[float] = 1e-4
     lr_exponent: ClassVar[float] = 0.5
@@ -57,6 +62,10 @@ class Method(ABC):
     def __post_init__(self) -> None:
         require_positive(self, "lr")
         require(0 <= self.replay <= 1, f"replay must be a share from 0 to 1, not {self.replay}")
+        require(self.optimiser in get_args(Optimiser), unknown("optimiser", self.optimiser, get_args(Optimiser)))
+
+    def check(self, adapter: Adapter) -> None:  # noqa: B027
+        """Refuse a model that this method cannot serve. It may have no weights yet."""
 
     @abstractmethod
     def begin(self, lesson: Lesson) -> Update:
@@ -71,18 +80,33 @@ class Method(ABC):
     def protects_anchors(self) -> bool:
         return False
 
+    @property
+    def reservoir(self) -> int:
+        """How many old rows are kept for `rehearse`."""
+        return 0
+
+    @property
+    def keeps_rows(self) -> bool:
+        return bool(self.replay or self.reservoir)
+
+    def rehearse(
+        self, backward: Backward, rows: list[Encoded], old: list[Encoded], parameters: Sequence[nn.Parameter]
+    ) -> float:
+        """One step's gradient, given as many rows from the reservoir as new ones."""
+        return backward(rows + old)
+
     def trained_weights(self, adapter: Adapter) -> int:
         """About how many one task trains, for the estimate of memory."""
         return sum(weight.parameter.numel() for weight in adapter.weights.values())
 
-    def new_memory(self) -> Subspaces | None:
+    def new_memory(self) -> Memory | None:
         """None: the method remembers nothing of old tasks."""
         return None
 
-    def capacity(self, memory: Subspaces) -> dict[str, dict[str, float]]:
+    def capacity(self, memory: Memory) -> dict[str, dict[str, float]]:
         return {}
 
-    def coverage(self, memory: Subspaces) -> list[float]:
+    def coverage(self, memory: Memory) -> list[float]:
         """For each of the tasks last remembered, the share of its energy that is protected now."""
         return []
 
@@ -103,6 +127,14 @@ class Method(ABC):
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def require_units(adapter: Adapter) -> None:
+    if not adapter.blocks:
+        raise ModelError(
+            "this method works on the neurons and heads of transformer layers, and the model offers none; "
+            "gpm, gpcns and their kin take any classifier"
+        )
 
 
 def method_class(name: str) -> type[Method]:

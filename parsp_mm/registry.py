@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from parsp_mm.backbone.adapter import Adapter
+    from parsp_mm.backbone.batches import Encoded
     from parsp_mm.data import Example, Source
     from parsp_mm.method import Method
     from parsp_mm.metric import Metric
@@ -134,8 +135,10 @@ methods: "Registry[type[Method]]" = Registry("method")
 formats: "Registry[Callable[[Source], list[Example]]]" = Registry("format")
 metrics: "Registry[type[Metric]]" = Registry("metric")
 sections: "Registry[Callable[[RunFolder], Section | None]]" = Registry("section")
-joiners: "Registry[Callable[[str, Adapter, int], tuple[Adapter, nn.Module]]]" = Registry("encoder")
-"""By an encoder's model type. Gives the joined model, on which the projector is still live, and that projector."""
+joiners: "Registry[Callable[[str, Adapter, int, str], tuple[Adapter, Callable[[Sequence[Encoded]], nn.Module]]]]" = (
+    Registry("encoder")
+)
+"""By an encoder's model type. Gives the joined model with a live projector, and what readies that for some rows."""
 studies: "Registry[Callable[[str, Sequence[str], Path], tuple[list[Section], str | None]]]" = Registry(
     "study", "studies"
 )

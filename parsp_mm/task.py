@@ -1,7 +1,9 @@
 """A task: named rows, where they come from, and how they are scored."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +11,7 @@ from statistics import mode
 from typing import Any, Literal
 
 from parsp_mm.data import FILES, Example, Source
-from parsp_mm.errors import ParspError, naming, require, require_positive
+from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.hashing import digest, sample
 from parsp_mm.locations import Location
 from parsp_mm.media.cache import content_key
@@ -22,6 +24,18 @@ SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
 ROW_LIMIT_SEED = 0
+CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
+_shared_reads: list[dict[str, list[Example]]] = []
+
+
+@contextmanager
+def sharing_reads() -> Iterator[None]:
+    """Inside the block, tasks that take their rows from the same place read it once."""
+    _shared_reads.append({})
+    try:
+        yield
+    finally:
+        _shared_reads.pop()
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Task:
     instruction: str = field(default="", kw_only=True)
     """For rows that have none; likewise `choices`."""
     choices: Sequence[str] = field(default=(), kw_only=True)
+    classes: str | Sequence[str] = field(default=(), kw_only=True)
+    """Only rows with these answers; `3/10` is the third of ten equal groups of the sorted answers."""
     max_train_rows: int | None = field(default=None, kw_only=True)
     max_validation_rows: int | None = field(default=None, kw_only=True)
     max_test_rows: int | None = field(default=None, kw_only=True)
@@ -61,6 +77,10 @@ class Task:
     def __post_init__(self) -> None:
         require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")
         require(self.cut in ("middle", "end"), f"cut must be 'middle' or 'end', not {self.cut!r}")
+        if isinstance(self.classes, str):
+            group = CLASS_GROUP.fullmatch(self.classes)
+            is_group = group is not None and 0 < int(group[1]) <= int(group[2])
+            require(is_group, f"classes must be a list of answers or a group such as 3/10, not {self.classes!r}")
         limits = [f"max_{split}_rows" for split in SPLITS]
         require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
 
@@ -81,7 +101,15 @@ class Task:
         return found
 
     def digest(self, split: str) -> str:
-        return digest([_content(row) for row in self.rows(split)])
+        if split not in self._digests:
+            self._digests[split] = digest([_content(row) for row in self.rows(split)])
+        return self._digests[split]
+
+    @cached_property
+    def answer_classes(self) -> tuple[str, ...]:
+        """What a classifier chooses among: the choices, or else every answer that is trained."""
+        rows = self.rows("train") or self.rows("test")
+        return tuple(sorted({name for row in rows for name in row.choices or (row.answer,)}))
 
     def test_rows_in_train(self) -> int:
         """By input alone, whatever its letter case and spacing."""
@@ -107,12 +135,34 @@ class Task:
     def _read(self) -> dict[str, list[Example]]:
         return {}
 
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @cached_property
+    def _kept_answers(self) -> set[str]:
+        """From the train rows, so that every split has the same."""
+        known = {row.answer for row in self._all_rows("train" if self.train else "test")}
+        if not isinstance(self.classes, str):
+            for name in self.classes:
+                require(name in known, f"task '{self.name}': {unknown('class', name, known)}")
+            return set(self.classes)
+        number, count = map(int, self.classes.split("/"))
+        require(count <= len(known), f"task '{self.name}': {len(known)} classes do not make {count} groups")
+        # Numbered classes in their numbers' order.
+        ordered = sorted(known, key=lambda name: (len(name) if name.isdigit() else 0, name))
+        return set(ordered[len(known) * (number - 1) // count : len(known) * number // count])
+
+    def _all_rows(self, split: str) -> list[Example]:
+        if locations := as_locations(getattr(self, split)):
+            return [row for location in locations for row in self._read_location(location)]
+        return _with_origins(list(getattr(self, split)), f"task '{self.name}', {split}")
+
     def _load(self, split: str) -> list[Example]:
-        given = getattr(self, split)
-        if locations := as_locations(given):
-            examples = [row for location in locations for row in self._read_location(location)]
-        else:
-            examples = _with_origins(list(given), f"task '{self.name}', {split}")
+        examples = self._all_rows(split)
+        if self.classes:
+            examples = [row for row in examples if row.answer in self._kept_answers]
+            require(bool(examples), f"task '{self.name}': no {split} row has one of its classes")
         metric = metrics.get(self.metric)()
         completed = [self._complete(row, metric) for row in examples]
         # Only the rows that are used: decoding every picture of a large set would take an hour.
@@ -127,7 +177,10 @@ class Task:
         source = Source(
             location=location.path, part=location.part, dataset=self.dataset, columns=self.columns, options=self.options
         )
-        examples = location.select(_with_origins(formats.get(self.format or "auto")(source), location.path))
+        reads, key = _shared_reads[-1] if _shared_reads else {}, digest(self.format, source)
+        if key not in reads:
+            reads[key] = _with_origins(formats.get(self.format or "auto")(source), location.path)
+        examples = location.select(reads[key])
         require(bool(examples), f"{text}: no rows")
         return examples
 

@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
+from parsp_mm.backbone.classifier_adapter import ClassifierAdapter
 from parsp_mm.console import notice
-from parsp_mm.data import Example
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, fingerprint, sample
 from parsp_mm.method import Lesson, Method
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.protection.deltas import Delta, from_tensors, merged, to_tensors
-from parsp_mm.protection.subspaces import Subspaces
+from parsp_mm.protection.head_update import WithHeads
+from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.registry import metrics
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import Entry, Learned, apart_file, replay_file, update_file, versions
+from parsp_mm.runs.record import Entry, Learned, apart_file, heads_file, update_file, versions
+from parsp_mm.runs.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.runs.scoring import Scored, Scorer
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.workspace import Workspace
@@ -29,6 +32,7 @@ from parsp_mm.task import SPLITS, Task
 from parsp_mm.training import History, TaskTrainer, Training
 
 GENERAL_ANCHOR = "built-in general prompts"
+ROWS_FOR_STARTING_HEAD = 1024
 
 
 @dataclass(kw_only=True)
@@ -41,6 +45,7 @@ class Attempt:
     lr: float | None = None
     history: History = field(default_factory=History)
     kept_apart: dict[str, Tensor] = field(default_factory=dict)
+    heads: Tensor | None = None
 
 
 class Teacher:
@@ -99,17 +104,20 @@ class Teacher:
         with self.attempt(task, score_earlier=score_earlier) as attempt:
             attempt.lr = task.lr or self.method.learning_rate(self.adapter)
             notice(f"  learning rate {attempt.lr:g}, {sum(p.numel() for p in attempt.parameters):,} trained weights")
+            old = [row for kept in kept_tasks(self.run) for row in self._encode(kept, "train")]
             trainer = TaskTrainer(
                 name=task.name,
                 adapter=self.adapter,
+                method=self.method,
                 update=attempt.update,
                 settings=replace(settings, epochs=task.epochs or settings.epochs),
                 lr=attempt.lr,
                 seed=self._seed(task, "training"),
                 scratch=attempt.scratch,
                 logs=self.workspace.logs,
+                reservoir=old if self.method.reservoir else (),
             )
-            rows = self._encode(task, "train") + self._replayed_rows()
+            rows = self._encode(task, "train") + ([] if self.method.reservoir else old)
             attempt.history = trainer.train(attempt.parameters, rows, self._encode(task, "validation"))
 
     @contextmanager
@@ -131,14 +139,18 @@ class Teacher:
             earlier_deltas=lambda: (from_tensors(self.run.tensors(update_file(at + 1))) for at in range(self.stage)),
             kept_apart=self._kept_apart(),
         )
-        update = self.method.begin(lesson)
-        self._is_training = True
-        try:
-            with attached(self.adapter, update, self._seed(task, "start")) as parameters:
-                yield (attempt := Attempt(update=update, parameters=parameters, scratch=scratch))
-                deltas, attempt.kept_apart = update.deltas(), update.kept_apart()
-        finally:
-            self._is_training = False
+        with self._with_heads(task, self._starting_heads(task), keep=False):
+            update = self.method.begin(lesson)
+            if heads := self.adapter.task_heads:
+                update = WithHeads(update, heads, 0 if self.method.keeps_rows else len(self.record.heads(self.stage)))
+            self._is_training = True
+            try:
+                with attached(self.adapter, update, self._seed(task, "start")) as parameters:
+                    yield (attempt := Attempt(update=update, parameters=parameters, scratch=scratch))
+                    deltas, attempt.kept_apart = update.deltas(), update.kept_apart()
+                    attempt.heads = update.trained_heads() if isinstance(update, WithHeads) else None
+            finally:
+                self._is_training = False
         self._conclude(task, description, attempt, deltas, score_earlier)
 
     def require_idle(self) -> None:
@@ -159,7 +171,7 @@ class Teacher:
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in attempt.kept_apart.values())
         require(is_finite, f"task '{task.name}': the update became NaN or infinite, and was discarded")
-        with merged(self.adapter.weights, deltas):
+        with merged(self.adapter.weights, deltas), self._with_heads(task, attempt.heads, keep=True):
             entry = Learned(
                 **description,
                 fingerprint=fingerprint(self.adapter.model),
@@ -170,6 +182,8 @@ class Teacher:
                 losses=attempt.history.losses,
                 validation_losses=attempt.history.validation_losses,
                 environment=versions() | {"device": self.adapter.device.type},
+                train_rows=len(task.rows("train")),
+                head=list(task.answer_classes if self.adapter.task_heads else ()),
             )
             scratch = self.workspace.work.within(entry.fingerprint, entry)
             memory = self._remember(task, scratch)
@@ -185,10 +199,26 @@ class Teacher:
         self.run.add(update_file(self.stage), to_tensors(deltas))
         if attempt.kept_apart:
             self.run.add(apart_file(self.stage), attempt.kept_apart)
-        if count := math.ceil(round(self.method.replay * len(task.rows("train")), 6)):
-            kept = sample(task.rows("train"), count, self._seed(task, "replay"))
-            self.run.add(replay_file(self.stage), [example.to_dict() for example in kept])
+        if attempt.heads is not None:
+            self.run.add(heads_file(self.stage), {"values": attempt.heads})
+        keep_share(self.run, task.rows("train"), self.method.replay, self._seed(task, "replay"))
+        if self.method.reservoir:
+            keep_in_reservoir(self.run, task.rows("train"), self.method.reservoir, self._seed(task, "replay"))
         self._keep(task, entry, memory)
+
+    def _starting_heads(self, task: Task) -> Tensor | None:
+        """A task with the very classes of an earlier one uses that head."""
+        if not isinstance(adapter := self.adapter, ClassifierAdapter):
+            return None
+        if task.answer_classes in adapter.task_heads.classes:
+            return adapter.task_heads.values()
+        rows = sample(self._encode(task, "train"), ROWS_FOR_STARTING_HEAD, self._seed(task, "head"))
+        return torch.cat([adapter.task_heads.values(), adapter.starting_head(rows)])
+
+    def _with_heads(self, task: Task, values: Tensor | None, *, keep: bool) -> AbstractContextManager[None]:
+        if values is None or (heads := self.adapter.task_heads) is None:
+            return nullcontext()
+        return heads.replaced(list(dict.fromkeys([*heads.classes, task.answer_classes])), values, keep=keep)
 
     def _protect_something(self) -> None:
         if self.method.protects_anchors and self.record.memory is None and (rows := self.adapter.general_examples()):
@@ -213,13 +243,13 @@ class Teacher:
     def _kept_apart(self) -> dict[str, Tensor]:
         return self.run.tensors(apart_file(self.stage)) if self.run.has(apart_file(self.stage)) else {}
 
-    def _memory(self) -> Subspaces | None:
+    def _memory(self) -> Memory | None:
         empty = self.method.new_memory()
         if empty is None or self.record.memory is None:
             return empty
         return replace(empty, tensors=self.run.tensors(self.record.memory))
 
-    def _remember(self, task: Task, scratch: Scratch) -> Subspaces | None:
+    def _remember(self, task: Task, scratch: Scratch) -> Memory | None:
         if (memory := self._memory()) is None:
             return None
         rows, seed = self._encode(task, "train"), self._seed(task, "memory")
@@ -231,26 +261,18 @@ class Teacher:
     def _remembered(self) -> list[Entry]:
         return [entry for entry in self.record.entries if entry.protected]
 
-    def _keep(self, task: Task, entry: Entry, memory: Subspaces | None) -> None:
+    def _keep(self, task: Task, entry: Entry, memory: Memory | None) -> None:
         self.scorer.known[task.name] = task
         if memory is not None:
             entry.protected, entry.capacity = True, self.method.capacity(memory)
             names, shares = [one.name for one in self._remembered()], self.method.coverage(memory)
             entry.coverage = dict(zip(names[len(names) - len(shares) :], shares, strict=True))
-            for warning in capacity_warnings(entry.coverage, entry.capacity):
+            for warning in capacity_warnings(entry.coverage, entry.capacity) if shares else ():
                 notice(f"  Warning: {warning}")
             if self.record.memory:
                 self.run.discard(self.record.memory)
             self.record.memory = f"memory-{len(self._remembered()):03}.safetensors"
             self.run.add(self.record.memory, memory.tensors)
-
-    def _replayed_rows(self) -> list[Encoded]:
-        rows = []
-        for stage, entry in enumerate(self.record.tasks, start=1):
-            if self.run.has(replay_file(stage)):
-                kept = [Example(**row) for row in self.run.rows(replay_file(stage))]
-                rows += self._encode(replace(Task(**entry.settings), train=kept, mirror=False, metric="nll"), "train")
-        return rows
 
     def _encode(self, task: Task, split: str) -> list[Encoded]:
         return self.workspace.encode(self.adapter, task, split)

@@ -1,10 +1,11 @@
-"""Train one task's update: AdamW, linear warm-up and decay, and early stopping on validation rows."""
+"""Train one task's update: linear warm-up and decay, and early stopping on validation rows."""
 
 import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from parsp_mm.console import notice, progress
 from parsp_mm.errors import ParspError, require, require_positive
 from parsp_mm.evaluation import answer_losses
 from parsp_mm.hashing import derive_seed
+from parsp_mm.method import Backward, Method
 from parsp_mm.protection.updates import Update, seeded
 from parsp_mm.runs.scratch import Scratch
 
@@ -35,6 +37,8 @@ class Training:
     """The share of steps over which the rate rises."""
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    dropout: bool = True
+    """False: the model's dropout layers stay off, which a short schedule learns faster without."""
     patience: int = 1
     """Epochs without a lower validation loss before training stops."""
     rows_per_medium: int = 1
@@ -109,19 +113,22 @@ class _Objective(nn.Module):
 class TaskTrainer:
     name: str
     adapter: Adapter
+    method: Method
     update: Update
     settings: Training
     lr: float
     seed: int
     scratch: Scratch
     logs: Path
+    reservoir: Sequence[Encoded] = ()
 
     def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
         """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
         settings = self.settings
         steps = self._plan(rows)
         steps_per_epoch = len(steps) // settings.epochs
-        optimiser = torch.optim.AdamW(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
+        kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
+        optimiser = kind(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
         history, best = self._resume(parameters, optimiser)
         if settings.gradient_checkpointing:
             self.adapter.model.activation_checkpointing_enable()
@@ -136,7 +143,9 @@ class TaskTrainer:
                 rate = self.lr * rate_factor(step, len(steps), settings.warmup)
                 optimiser.param_groups[0]["lr"] = rate
                 with seeded(derive_seed(self.seed, "step", step), self.adapter.device):
-                    loss = self._backward(accelerator, objective, steps[step])
+                    loss = self._gradient(
+                        partial(self._backward, accelerator, objective), parameters, steps[step], step
+                    )
                 norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
                 self._require_finite(loss + 0 * float(norm), f"at step {step + 1}")
                 prepared.step()
@@ -163,13 +172,23 @@ class TaskTrainer:
             steps += [order[start : start + size] for start in range(0, len(order), size)]
         return steps
 
+    def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> float:
+        if not self.reservoir:
+            return backward(rows)
+        generator = random.Random(derive_seed(self.seed, "rehearsal", step))
+        old = generator.sample(self.reservoir, min(len(rows), len(self.reservoir)))
+        return self.method.rehearse(backward, rows, old, parameters)
+
     def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> float:
         # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
         targets = sum(len(row.targets) for row in rows)
         share, size = ranks.share(rows), self.settings.batch_size
         # DDP takes the mean over ranks, and waits for a backward pass from one without rows too.
         own, weight = (share, ranks.count()) if share else (rows[:1], 0)
-        self.adapter.decoder_module.train()
+        self.adapter.set_training(True)
+        for module in () if self.settings.dropout else self.adapter.decoder_module.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
         losses = []
         for start in range(0, len(own), size):
             is_last = start + size >= len(own)
@@ -180,7 +199,7 @@ class TaskTrainer:
                 loss = objective(batch) * weight / targets + (self.update.penalty() if start == 0 else 0.0)
                 accelerator.backward(loss)
             losses.append(loss.detach())
-        self.adapter.decoder_module.eval()
+        self.adapter.set_training(False)
         return float(ranks.total(torch.stack(losses).sum())) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:

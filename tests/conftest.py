@@ -104,3 +104,11 @@ def real_data():
     if not os.environ.get("PARSP_DATA"):
         pytest.skip("PARSP_DATA does not name a folder of real data")
     return Path(os.environ["PARSP_DATA"])
+
+
+@pytest.fixture(scope="session")
+def classifiers(tmp_path_factory):
+    import tiny_classifiers
+
+    folder = tmp_path_factory.mktemp("classifiers")
+    return {family: tiny_classifiers.save(folder / family, family) for family in tiny_classifiers.ARCHITECTURES}

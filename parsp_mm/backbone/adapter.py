@@ -15,12 +15,13 @@ import transformers
 from torch import Tensor, nn
 
 from parsp_mm.backbone.batches import Batch, Encoded, padded_batch
-from parsp_mm.backbone.blocks import Block, Weight
+from parsp_mm.backbone.blocks import Block, Matrix, Weight
 from parsp_mm.backbone.decoding import decode_from_drafts, decode_plainly, greedy_config
 from parsp_mm.backbone.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.backbone.lens import Lens
 from parsp_mm.backbone.packing import TokenTree, exact_length, tree_attention
 from parsp_mm.backbone.prompts import Prompter
+from parsp_mm.backbone.task_heads import TaskHeads
 from parsp_mm.console import without_library_bars
 from parsp_mm.data import Example
 from parsp_mm.errors import ParspError, require
@@ -42,6 +43,9 @@ class Adapter:
 
     medium: ClassVar[str | None] = None
     """The field of `Example` that it takes beside text."""
+
+    task_heads: TaskHeads | None = None
+    """Only a classifier has them."""
 
     # Paths from the model.
     decoder: str | None = None
@@ -120,12 +124,19 @@ class Adapter:
         self._system = system
         self._max_tokens = max_tokens
         self.dtype: torch.dtype = model.dtype
-        self.decoder_module = self._from_model("decoder") or model.get_decoder()
-        self.head_module = self._from_model("head") or model.get_output_embeddings()
+        self._find_parts()
+
+    def _find_parts(self) -> None:
+        self.decoder_module = self._from_model("decoder") or self.model.get_decoder()
+        self.head_module = self._from_model("head") or self.model.get_output_embeddings()
         if not isinstance(self.head_module, nn.Linear):
-            raise AdapterError("`head`", "it must name the linear layer that gives the logits", model)
+            raise AdapterError("`head`", "it must name the linear layer that gives the logits", self.model)
+        self._find_layers()
+
+    def _find_layers(self) -> None:
+        model = self.model
         stack = find_module(self.decoder_module, self.layers, "layers", "the decoder")
-        if not isinstance(stack, nn.ModuleList):
+        if not isinstance(stack, nn.ModuleList | nn.Sequential):
             raise AdapterError("`layers`", f"'{self.layers}' is not a list of layers", self.decoder_module)
         for path in self.frozen_encoders:
             if stack in find_module(model, path, "frozen_encoders", "the model").modules():
@@ -258,6 +269,9 @@ class Adapter:
         finally:
             self.shared_tree = None
 
+    def set_training(self, mode: bool) -> None:
+        self.decoder_module.train(mode)
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Without dropout, whatever mode a user's loop has left the model in."""
@@ -303,10 +317,17 @@ class Adapter:
     def lens(self) -> Lens:
         return Lens.build(self.final_norm_module, self.head_module, self.logit_scale, self.logit_cap)
 
+    def lens_for(self, row: Encoded) -> Lens:
+        return self.lens()
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for block in self.blocks for matrix in block.matrices]
+
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """Every weight that a method may change, under the key by which a stored run knows it."""
-        found = {matrix.key: matrix.weight for block in self.blocks for matrix in block.matrices}
+        found = {matrix.key: matrix.weight for matrix in self.matrices}
         seen = {id(weight.parameter) for weight in found.values()}
         seen |= {id(frozen) for path in self.frozen_encoders for frozen in self.model.get_submodule(path).parameters()}
         for prefix, part in (("decoder", self.decoder_module), ("head", self.head_module)):

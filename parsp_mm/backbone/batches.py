@@ -30,6 +30,8 @@ class Encoded:
     """The classes to predict in turn: the answer's tokens, then the end token."""
     was_cut: bool = False
     medium: Medium | None = None
+    classes: tuple[str, ...] = ()
+    """For a classifier, those that the target is one of."""
 
     @property
     def placeholders(self) -> list[int]:

@@ -26,6 +26,13 @@ class Weight:
         return self.orient(self.parameter.data)
 
 
+class Kernel(Weight):
+    """A convolution's, as a matrix over patches: out x (in * height * width)."""
+
+    def orient(self, stored: Tensor) -> Tensor:
+        return stored.view(len(stored), -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     key: str
@@ -42,6 +49,30 @@ class Matrix:
     @property
     def columns(self) -> int:
         return self.weight.values.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    def read(self, inputs: Tensor) -> Tensor:
+        """The module's input as [positions, columns]."""
+        module = self.module
+        if isinstance(module, nn.Conv2d):
+            mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+            padded = nn.functional.pad(inputs, module._reversed_padding_repeated_twice, mode)
+            inputs = nn.functional.unfold(padded, module.kernel_size, module.dilation, 0, module.stride).mT
+        return inputs.reshape(-1, self.columns)
+
+    def written(self, outputs: Tensor) -> Tensor:
+        """The module's output as [positions, rows]."""
+        return (outputs.movedim(1, -1) if isinstance(self.module, nn.Conv2d) else outputs).reshape(-1, self.rows)
+
+    def run(self, inputs: Tensor, values: Tensor) -> Tensor:
+        """The module with other weights."""
+        if isinstance(self.module, nn.Conv2d):
+            maps: Tensor = self.module._conv_forward(inputs, values.view_as(self.weight.parameter), self.module.bias)
+            return maps
+        return nn.functional.linear(inputs, values, getattr(self.module, "bias", None))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from parsp_mm.backbone import behaviour_checks, layout_checks
+from parsp_mm.backbone import behaviour_checks, classifier_checks, layout_checks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
+from parsp_mm.backbone.classifier_adapter import ClassifierAdapter
 from parsp_mm.backbone.layout import AdapterError
 from parsp_mm.backbone.loading import bind, load_skeleton, load_weights, unregistered
 from parsp_mm.console import notice
@@ -25,6 +26,11 @@ THOROUGH: dict[str, Check] = {
     "merged equals unmerged": behaviour_checks.merged_equals_unmerged,
     "the saved model reloads": behaviour_checks.saved_model_reloads,
 }
+QUICK_FOR_CLASSIFIERS: dict[str, Check] = {
+    "each layer is a matrix over its patches": classifier_checks.matrices_act_on_patches,
+    "batched equals single": classifier_checks.pictures_are_independent,
+}
+THOROUGH_FOR_CLASSIFIERS: dict[str, Check] = {"the saved model reloads": classifier_checks.saved_classifier_reloads}
 
 
 def check_adapter(
@@ -42,22 +48,25 @@ def run_checks(model: Any, processor: Any, adapter: str | type[Adapter], device:
         skeleton = load_skeleton(str(model), adapter, {})
         model, processor = load_weights(str(model), skeleton.auto_class, "auto", device), skeleton.processor
     fitted = bind(adapter, model, processor)
-    with fitted.evaluating():
+    with fitted.evaluating(), classifier_checks.with_trial_head(fitted):
         rows = _rows_with_media(fitted)
-        yield from _prove(fitted, QUICK | _media_checks(fitted), rows)
+        yield from _prove(fitted, _quick_checks(fitted), rows)
         _settle(fitted)
-        yield from _prove(fitted, THOROUGH, rows)
+        yield from _prove(fitted, THOROUGH_FOR_CLASSIFIERS if fitted.task_heads else THOROUGH, rows)
 
 
 def check_before_training(adapter: Adapter) -> None:
     # The layout shows as well on short rows of text.
-    list(_prove(adapter, QUICK | _media_checks(adapter), adapter.probe_rows()))
+    with classifier_checks.with_trial_head(adapter):
+        list(_prove(adapter, _quick_checks(adapter), adapter.probe_rows()))
     _settle(adapter)
 
 
-def _media_checks(adapter: Adapter) -> dict[str, Check]:
+def _quick_checks(adapter: Adapter) -> dict[str, Check]:
+    if adapter.task_heads:
+        return QUICK_FOR_CLASSIFIERS | (QUICK if adapter.blocks else {})
     claim = f"cached {adapter.medium} features give the model's own logits"
-    return {claim: behaviour_checks.cached_equals_own} if adapter.media_probes() else {}
+    return QUICK | ({claim: behaviour_checks.cached_equals_own} if adapter.media_probes() else {})
 
 
 def _rows_with_media(adapter: Adapter) -> list[Encoded]:
@@ -82,6 +91,11 @@ def _settle(adapter: Adapter) -> None:
         notice(f"No adapter is registered for '{adapter.model.config.model_type}'; the standard layout fits it.")
     if count := sum(layout.routed_experts is not None for layout in adapter.layouts):
         notice(f"The routed experts of {count} layers have no module to hook: they stay frozen, except under `full`.")
+    if isinstance(adapter, ClassifierAdapter) and (paths := adapter.unprotectable):
+        notice(
+            f"{len(paths)} convolutions are grouped or not plain, so no null space fits them: they stay frozen, "
+            f"except where every weight trains ({', '.join(paths[:3])})."
+        )
     if adapter.shares_prefixes and not behaviour_checks.can_share_prefixes(adapter, _rows_with_media(adapter)):
         adapter.shares_prefixes = False
         notice("This model cannot share prefixes between rows; it runs on padded batches, which is slower.")

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
@@ -18,6 +19,8 @@ from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+UNTRAINED = "untrained:"
+"""Before a model type, in place of a checkpoint's name."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -101,6 +104,10 @@ def load_config(name: str) -> Any:
         require((Path(name) / "config.json").is_file(), f"{name}: no model here (it has no config.json)")
     # A plug-in may bring its model's classes too.
     adapters.entries()
+    if name.startswith(UNTRAINED):
+        family = name.removeprefix(UNTRAINED)
+        require(family in adapters.entries(), unknown("model type", family, adapters.entries()))
+        return transformers.AutoConfig.for_model(family, id2label={})
     with loading(name, "config"):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
@@ -117,13 +124,18 @@ def load_skeleton(
     skeleton = bind(chosen, model, None, **prompting)
     with loading(name, "tokenizer"):
         skeleton.processor = chosen.load_processor(name, processor_options)
+    if skeleton.task_heads:
+        return skeleton
     tokenizer = getattr(skeleton.processor, "tokenizer", skeleton.processor)
     require(bool(tokenizer("a", add_special_tokens=False)["input_ids"]), f"model '{name}' has no tokenizer files")
     return skeleton
 
 
-def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
+def load_weights(name: str, auto_class: str, dtype: str, device: str, seed: int = 0) -> Any:
+    """`seed` draws the weights of an untrained model."""
     place = choose_device(device)
+    if name.startswith(UNTRAINED):
+        return _draw_weights(name, auto_class, seed).to(place, choose_dtype(dtype, place)).eval()
     with loading(name, "weights"), without_library_bars():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
@@ -136,3 +148,15 @@ def load_weights(name: str, auto_class: str, dtype: str, device: str) -> Any:
     missing = sorted(report["missing_keys"])
     require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
     return model.to(place).eval()
+
+
+@torch.no_grad()
+def _draw_weights(name: str, auto_class: str, seed: int) -> Any:
+    """NumPy promises this generator's numbers for good, so a stored run can always draw its base model again."""
+    model = getattr(transformers, auto_class).from_config(load_config(name), dtype=torch.float32)
+    model.name_or_path, generator = name, np.random.RandomState(seed % 2**32)
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            bound = weight.shape[1:].numel() ** -0.5
+            weight.copy_(torch.from_numpy(generator.uniform(-bound, bound, tuple(weight.shape))))
+    return model

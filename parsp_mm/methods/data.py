@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.blocks import Matrix
 from parsp_mm.errors import require, require_positive
-from parsp_mm.method import Lesson, Method
+from parsp_mm.method import Lesson, Method, require_units
 from parsp_mm.methods.lora import low_rank_weights
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
@@ -41,6 +41,9 @@ class Data(Method):
         super().__post_init__()
         require_positive(self, "low_rank", "high_rank", "components")
         require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
+
+    def check(self, adapter: Adapter) -> None:
+        require_units(adapter)
 
     def trained_weights(self, adapter: Adapter) -> int:
         return low_rank_weights(adapter, self.low_rank + self.high_rank)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.errors import require, require_positive
-from parsp_mm.method import Lesson, Method
+from parsp_mm.method import Lesson, Method, require_units
 from parsp_mm.methods.through_peft import PeftUpdate
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
@@ -36,6 +36,9 @@ class Lora(Method):
         super().__post_init__()
         require_positive(self, "rank", "alpha")
         require(0 <= self.dropout < 1, f"dropout must be from 0 to below 1, not {self.dropout}")
+
+    def check(self, adapter: Adapter) -> None:
+        require_units(adapter)
 
     def trained_weights(self, adapter: Adapter) -> int:
         return low_rank_weights(adapter, self.rank)

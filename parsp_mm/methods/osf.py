@@ -5,7 +5,7 @@ from typing import Any
 
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.errors import require
-from parsp_mm.method import Lesson, Method
+from parsp_mm.method import Lesson, Method, require_units
 from parsp_mm.methods.through_peft import PeftUpdate
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
@@ -26,6 +26,9 @@ class Osf(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.preserved_share < 1, f"preserved_share must be between 0 and 1, not {self.preserved_share}")
+
+    def check(self, adapter: Adapter) -> None:
+        require_units(adapter)
 
     def begin(self, lesson: Lesson) -> Update:
         return _OsfUpdate(self.preserved_share, lesson.adapter)

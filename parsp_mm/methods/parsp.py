@@ -12,10 +12,11 @@ from parsp_mm.backbone.blocks import Slice
 from parsp_mm.console import notice
 from parsp_mm.errors import require, require_positive
 from parsp_mm.hashing import sample
-from parsp_mm.method import NULL_SPACE, REGION, Lesson, Method
+from parsp_mm.method import NULL_SPACE, REGION, Lesson, Method, require_units
 from parsp_mm.protection.attribution import Attribution
+from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
-from parsp_mm.protection.subspaces import Subspaces
+from parsp_mm.protection.subspaces import Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
 
@@ -35,6 +36,9 @@ class Parsp(Method):
     null_space: bool = True
     protect_anchors: bool = True
     memory: Literal["bounded", "dense"] = "bounded"
+    source: Source = "activations"
+    """What the protected subspace is built from."""
+    gradient_rows: int | None = 64
     memory_rows: int = 256
     memory_positions: int | None = 1024
     """None: every position of those rows."""
@@ -59,7 +63,7 @@ class Parsp(Method):
         for name in ("sparsity", "max_protected_share"):
             share = getattr(self, name)
             require(0 < share <= 1, f"{name} must be a share above 0 and at most 1 (5% is 0.05), not {share}")
-        require_positive(self, "memory_budget_gb")
+        require_positive(self, "memory_budget_gb", "gradient_rows")
         target = self.coverage_target
         require(target is None or 0 < target <= 1, f"coverage_target must be a share (95% is 0.95), not {target}")
         require(self.kept_rank is None or self.kept_rank >= self.rank, "kept_rank must be at least rank")
@@ -72,6 +76,9 @@ class Parsp(Method):
     def protects_anchors(self) -> bool:
         return self.null_space and self.protect_anchors
 
+    def check(self, adapter: Adapter) -> None:
+        require_units(adapter)
+
     def trained_weights(self, adapter: Adapter) -> int:
         return round(self.sparsity * adapter.size)
 
@@ -81,6 +88,8 @@ class Parsp(Method):
         keep = self.kept_rank or 2 * self.rank
         return Subspaces(
             form=self.memory,
+            source=self.source,
+            gradient_rows=self.gradient_rows,
             keep=keep,
             rows=self.memory_rows,
             positions=self.memory_positions,
@@ -88,10 +97,12 @@ class Parsp(Method):
             budget=round(self.memory_budget_gb * 1e9),
         )
 
-    def capacity(self, memory: Subspaces) -> dict[str, dict[str, float]]:
+    def capacity(self, memory: Memory) -> dict[str, dict[str, float]]:
+        assert isinstance(memory, Subspaces)
         return memory.capacity(self.rank, self.max_protected_share)
 
-    def coverage(self, memory: Subspaces) -> list[float]:
+    def coverage(self, memory: Memory) -> list[float]:
+        assert isinstance(memory, Subspaces)
         return memory.task_coverage(self.rank, self.max_protected_share)
 
     def begin(self, lesson: Lesson) -> Update:
@@ -116,8 +127,8 @@ class Parsp(Method):
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         return ConstrainedUpdate(slices, self._bases(lesson.memory, slices, restrict=True))
 
-    def _bases(self, memory: Subspaces | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Tensor]:
-        if memory is None or not memory.tensors:
+    def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Tensor]:
+        if not isinstance(memory, Subspaces) or not memory.tensors:
             return {}
         # Matrices that share an input all take rows, so they share a basis too.
         views = {part.matrix.source: part.index if restrict and part.axis == 1 else None for part in slices}

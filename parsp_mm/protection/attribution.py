@@ -58,11 +58,13 @@ class Attribution:
             wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
             with adapter.batch([rows[index] for index in group]) as batch:
                 found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(blocks or adapter.blocks))
-            targets += [rows[index].targets[at] for index in group for at in scored[index]]
+            targets += [row.targets[at] for index, row in zip(group, batch.rows, strict=True) for at in scored[index]]
             owners += [index for index in group for _ in scored[index]]
         weights = [bool(share) / (len(scored[index]) * len(rows)) for index in owners]
         return cls(
-            adapter.lens(), found, *(torch.tensor(one, device=adapter.device) for one in (targets, weights, owners))
+            adapter.lens_for(rows[0]),
+            found,
+            *(torch.tensor(one, device=adapter.device) for one in (targets, weights, owners)),
         )
 
     def screen(self, block: Block) -> Tensor:

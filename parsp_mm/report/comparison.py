@@ -20,7 +20,10 @@ def comparison_sections(runs: Sequence[RunFolder], against: str | None) -> list[
     groups = group_runs(runs)
     against = against or ("parsp" if "parsp" in groups else next(iter(groups)))
     require(against in groups, unknown("group", against, groups))
-    text = "AP is the mean score of each task just after it was learned, FP the mean at the end, Forget the difference."
+    text = (
+        "AP is the mean score of each task just after it was learned, FP (also called ACC) the mean at the end, and "
+        "Forget the difference. BWT is the mean change of every task but the last."
+    )
     sections = [Section("Runs", text, tables=[_runs_table(runs)])]
     if any(run.record.tasks for run in runs):
         sections[0].figures["comparison"] = _overview(groups)

@@ -22,7 +22,12 @@ from parsp_mm.runs.files import file_name, replacing, write_text
 from parsp_mm.runs.folder import RunFolder, holds_run
 
 PAGE = "report.html"
-MEANINGS = {"AP": "mean score when learned", "FP": "mean score at the end", "Forget": "what was lost in between"}
+MEANINGS = {
+    "AP": "mean score when learned",
+    "FP": "mean score at the end",
+    "Forget": "what was lost in between",
+    "BWT": "mean change of earlier tasks",
+}
 
 
 def write_run_report(run: RunFolder) -> None:

@@ -62,7 +62,8 @@ def details(run: RunFolder) -> Section | None:
 
 
 def _layer_count(record: Record) -> int:
-    return 1 + max(int(key.partition(".")[0]) for key in record.base.units)
+    inputs = [source for entry in record.entries for source in entry.capacity]
+    return 1 + max(int(key.partition(".")[0]) for key in (*record.base.units, *inputs))
 
 
 def _units_by_task(record: Record, kind: str) -> dict[str, set[tuple[str, int]]]:

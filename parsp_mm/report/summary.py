@@ -9,7 +9,7 @@ from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry, Record
 
 START = "start"
-SUMMARIES = {"AP": "ap", "FP": "fp", "Forget": "forget"}
+SUMMARIES = {"AP": "ap", "FP": "fp", "Forget": "forget", "BWT": "bwt"}
 
 
 def stage_names(record: Record) -> list[str]:

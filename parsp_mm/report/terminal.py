@@ -13,8 +13,8 @@ from parsp_mm.runs.folder import RunFolder
 
 def print_run(run: RunFolder, folder: Path) -> None:
     print_table(score_table(run.record))
-    ap, fp, forget = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
-    print(f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}\nReport: {folder / PAGE}")
+    ap, fp, forget, bwt = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
+    print(f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}\nReport: {folder / PAGE}")
 
 
 def print_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> None:

@@ -15,7 +15,7 @@ from parsp_mm.protection.region import region_size
 from parsp_mm.report.section import Table
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Learned, update_file
-from parsp_mm.runs.restoring import load_base, require_consent
+from parsp_mm.runs.restoring import load_base, put_heads, require_consent
 
 COLUMNS = (
     "task",
@@ -48,6 +48,7 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
         try:
             deltas = from_tensors(run.tensors(update_file(stage), verify=False))
             measured = merge_and_measure(adapter, deltas, task.region)
+            put_heads(run, adapter, stage, verify=False)
         except ParspError as error:
             audit.failures.append(f"{task.name}: {error}; no later task can be checked")
             break

@@ -25,6 +25,8 @@ class Join:
     tasks: list[Any]
     """What the projector trains on, all mixed."""
     frames_per_token: int = 4
+    pooling: Literal["stack", "mean"] = "stack"
+    """How a token's frames become one vector."""
     epochs: int = 3
     batch_size: int = 8
     lr: float = 1e-3
@@ -38,7 +40,9 @@ class Join:
         require_positive(self, "frames_per_token", "epochs", "batch_size", "lr")
 
     def identity(self) -> dict[str, Any]:
-        return vars(self) | {"tasks": [task.to_dict() | task.digests() for task in self.tasks]}
+        # Without the default pooling, which earlier stamps lack.
+        settings = {key: value for key, value in vars(self).items() if (key, value) != ("pooling", "stack")}
+        return settings | {"tasks": [task.to_dict() | task.digests() for task in self.tasks]}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from parsp_mm.backbone.batches import Encoded, plan_passes
 from parsp_mm.backbone.loading import choose_device, choose_dtype
 from parsp_mm.backbone.packing import TokenTree
 from parsp_mm.method import make_method
-from parsp_mm.protection.subspaces import POSITIONS_PER_FOLD
+from parsp_mm.protection.sources import POSITIONS_PER_FOLD
 from parsp_mm.report.section import Cell
 from parsp_mm.runs.config import Config
 from parsp_mm.runs.workspace import Workspace
@@ -33,10 +33,11 @@ def estimate_memory(config: Config, skeleton: Adapter, workspace: Workspace) -> 
         for task in (*config.anchors, *config.tasks)
         for split in ("train", "test")
     ]
-    hidden, layers, classes = skeleton.head_module.in_features, len(skeleton.layouts), skeleton.head_module.out_features
+    hidden, classes = skeleton.head_module.in_features, skeleton.head_module.out_features
+    layers = len(skeleton.layouts) or 1
     saved = sum(SAVED[b.kind][0] * hidden + SAVED[b.kind][1] * b.output.columns for b in skeleton.blocks)
     kept = layers * hidden + saved / layers if training["gradient_checkpointing"] else saved
-    cached = 2 * layers * hidden * skeleton.kv_heads / skeleton.heads
+    cached = 0 if skeleton.task_heads else 2 * layers * hidden * skeleton.kv_heads / skeleton.heads
 
     def needs(rows: Sequence[Encoded], per_position: float) -> float:
         logits = 3 * FLOAT * classes * sum(len(row.targets) for row in rows)
@@ -49,10 +50,9 @@ def estimate_memory(config: Config, skeleton: Adapter, workspace: Workspace) -> 
     passes = max(needs(rows, saved / layers + cached) for rows in longest)
     subspaces = 0.0
     if memory := method.new_memory():
-        widths = {matrix.source: matrix.columns for block in skeleton.blocks for matrix in block.matrices}.values()
-        stored = sum(2 * width**2 if memory.form == "dense" else width * memory.keep for width in widths) * FLOAT
+        widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()
         traced = min(memory.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(widths) * FLOAT
-        subspaces = 2 * max(stored, memory.budget if memory.coverage else 0) + traced
+        subspaces = 2 * memory.stored_bytes(widths) + traced
     # Building a model without weights unties them.
     skeleton.model.tie_weights()
     weights = sum(weight.numel() for weight in skeleton.model.parameters()) * size

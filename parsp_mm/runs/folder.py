@@ -150,8 +150,8 @@ class RunFolder:
     def _refresh(self) -> None:
         assert self.path is not None
         write_json(self.path / "results.json", self.results)
-        for old in self.path.glob("memory-*.safetensors*"):
-            if old.name != self.record.memory:
+        for old in (*self.path.glob("memory-*.safetensors*"), *self.path.glob("reservoir-*.jsonl*")):
+            if old.name not in self.record.files:
                 old.unlink()
 
     def _file(self, name: str) -> Path:

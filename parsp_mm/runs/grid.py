@@ -19,6 +19,7 @@ from parsp_mm.runs.joining import with_joined_model
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.stream import check_config, run_stream
 from parsp_mm.runs.workspace import Workspace
+from parsp_mm.task import sharing_reads
 
 SHARED = "shared"
 
@@ -88,6 +89,7 @@ def _ordered(config: Config, order: str, names: list[str]) -> list[Any]:
     return [tasks[name] for name in names]
 
 
+@sharing_reads()
 def dry_run(cells: Sequence[Cell], out: Path | None) -> Table:
     """Check every run and estimate its memory. No weight is loaded, and nothing is written to `out`."""
     table, workspace = Table("memory", COLUMNS, []), Workspace()
@@ -112,8 +114,9 @@ def run_cells(cells: Sequence[Cell], out: Path) -> list[RunFolder]:
         with locked(out):
             tasks = [task for cell in cells for task in cell.config.tasks]
             cells = [replace(cell, config=with_joined_model(cell.config, out, tasks)) for cell in cells]
-    for cell in cells:
-        check_config(cell.config, out / cell.folder, workspace)
+    with sharing_reads():
+        for cell in cells:
+            check_config(cell.config, out / cell.folder, workspace)
     runs = []
     with locked(out):
         for number, cell in enumerate(cells, start=1):

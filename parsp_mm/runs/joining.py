@@ -10,6 +10,7 @@ from parsp_mm.console import notice, without_library_bars
 from parsp_mm.errors import require
 from parsp_mm.evaluation import mean_score, score_rows
 from parsp_mm.hashing import derive_seed, digest
+from parsp_mm.methods.full import Full
 from parsp_mm.protection.updates import DirectUpdate, seeded
 from parsp_mm.registry import joiners
 from parsp_mm.runs.config import Config
@@ -56,7 +57,7 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
         without_library_bars(),
         seeded(derive_seed(join.seed, "projector"), language.device),
     ):
-        joined, projector = joiner(join.encoder, language, join.frames_per_token)
+        joined, start_projector = joiner(join.encoder, language, join.frames_per_token, join.pooling)
     adapter = type(joined)(joined.model, joined.processor, system=config.system, max_tokens=config.max_tokens)
     adapter.shares_prefixes = language.shares_prefixes
     workspace = Workspace()
@@ -71,9 +72,12 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
     require(all(row.medium for row in rows), "join: every train row needs a clip, or it teaches the projector nothing")
     adapter.prepare([*rows, *validation])
     adapter.model.requires_grad_(False)
+    with seeded(derive_seed(join.seed, "start"), adapter.device):
+        projector = start_projector(rows)
     trainer = TaskTrainer(
         name="the projector",
         adapter=adapter,
+        method=Full(),
         update=DirectUpdate(adapter, []),
         settings=Training(epochs=join.epochs, batch_size=join.batch_size),
         lr=join.lr,

@@ -7,7 +7,7 @@ from typing import Any
 
 from parsp_mm.errors import require
 
-FORMAT = 2
+FORMAT = 3
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
@@ -69,6 +69,9 @@ class Learned(Entry):
     losses: list[float]
     validation_losses: list[float]
     environment: dict[str, str]
+    train_rows: int | None = None
+    head: list[str] = field(default_factory=list)
+    """For a classifier, the classes of the head that it used."""
 
 
 @dataclass(kw_only=True)
@@ -97,6 +100,9 @@ class Record:
     def has_entry(self, name: str) -> bool:
         return any(entry.name == name for entry in self.entries)
 
+    def heads(self, stage: int) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -106,7 +112,7 @@ class Record:
             stored["format"] <= FORMAT,
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
-        # Format 1 lacks only what has defaults: `coverage` and `test_rows_in_train`.
+        # Earlier formats lack only fields that have defaults.
         parts: dict[str, Any] = {
             "format": FORMAT,
             "setup": Setup(**stored["setup"]),
@@ -127,6 +133,14 @@ def apart_file(stage: int) -> str:
 
 def replay_file(stage: int) -> str:
     return f"tasks/{stage:03}/replay.jsonl"
+
+
+def heads_file(stage: int) -> str:
+    return f"tasks/{stage:03}/heads.safetensors"
+
+
+def reservoir_file(stage: int) -> str:
+    return f"reservoir-{stage:03}.jsonl"
 
 
 def without_secrets(processor_options: Mapping[str, Any]) -> dict[str, Any]:

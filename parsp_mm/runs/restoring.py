@@ -10,7 +10,7 @@ from parsp_mm.method import make_method
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import JOINED_MODEL, apart_file, update_file
+from parsp_mm.runs.record import JOINED_MODEL, apart_file, heads_file, update_file
 
 
 def require_consent(name: str, trust_code: bool) -> None:
@@ -28,7 +28,7 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     require(bool(name), f"{run.path} was made from a model in memory; say where it is saved, with --model or model=")
     prompting = {"system": setup.system, "max_tokens": setup.max_tokens}
     skeleton = load_skeleton(name, setup.adapter, setup.processor, **prompting)
-    weights = load_weights(name, skeleton.auto_class, setup.dtype, device)
+    weights = load_weights(name, skeleton.auto_class, setup.dtype, device, setup.seed)
     require(
         fingerprint(weights) == run.record.base.fingerprint,
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
@@ -65,9 +65,17 @@ def load_after(folder: Path, task: str | None, model: str | None, device: str, t
     return adapter
 
 
+def put_heads(run: RunFolder, adapter: Adapter, stage: int, *, verify: bool = True) -> None:
+    if adapter.task_heads and stage:
+        stored = run.tensors(heads_file(stage), verify=verify)
+        require("values" in stored, f"{run.path}: {heads_file(stage)} holds no heads")
+        adapter.task_heads.put(run.record.heads(stage), stored["values"])
+
+
 def apply_updates(run: RunFolder, adapter: Adapter, stage: int) -> None:
     for earlier in range(1, stage + 1):
         merge(adapter.weights, from_tensors(run.tensors(update_file(earlier))))
+    put_heads(run, adapter, stage)
     require(
         stage == 0 or fingerprint(adapter.model) == run.record.tasks[stage - 1].fingerprint,
         f"{run.path}: the stored updates do not give the weights that the run recorded; see `parsp audit`",

@@ -28,12 +28,23 @@ def results(record: Record) -> dict[str, Any]:
         "ap": ap,
         "fp": fp,
         "forget": forget,
+        "acc": fp,
+        "bwt": _backward_transfer(record),
         "anchors": {
             anchor.name: [scores.get(anchor.name) for scores in record.scores]
             for anchor in record.anchors
             if "test" in anchor.digests
         },
     }
+
+
+def _backward_transfer(record: Record) -> float | None:
+    """The mean change of every task but the last, which cannot have changed."""
+    earlier = [(stage, task.name) for stage, task in averaged_tasks(record) if stage < len(record.tasks)]
+    learned, kept = (
+        _mean([record.scores[-1 if at_end else stage].get(name) for stage, name in earlier]) for at_end in (False, True)
+    )
+    return None if learned is None or kept is None else kept - learned
 
 
 def _mean(scores: list[float | None]) -> float | None:

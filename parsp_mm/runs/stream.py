@@ -10,7 +10,7 @@ from parsp_mm.backbone.loading import choose_device, load_skeleton
 from parsp_mm.console import notice
 from parsp_mm.errors import require
 from parsp_mm.learner import Learner, teacher_of
-from parsp_mm.method import method_class
+from parsp_mm.method import make_method, method_class
 from parsp_mm.report.pages import write_run_report
 from parsp_mm.runs.config import Config, differences
 from parsp_mm.runs.folder import WORK, RunFolder, holds_run, locked
@@ -39,6 +39,7 @@ def check_config(config: Config, out: Path | None, workspace: Workspace) -> Adap
     require_tracker(config.training["log_with"])
     prompting = {"system": config.system, "max_tokens": config.max_tokens}
     skeleton = load_skeleton(config.model, config.adapter, config.processor, **prompting)
+    make_method(config.method).check(skeleton)
     for task in (*config.anchors, *config.tasks):
         for split in SPLITS:
             workspace.encode(skeleton, task, split)
@@ -107,8 +108,9 @@ def _teach(teacher: Teacher, config: Config, out: Path) -> None:
         if anchor.name not in protected:
             teacher.protect(anchor)
             commit()
-    for task in config.tasks:
-        if config.zero_shot and task.test and teacher.stage == 0 and task.name not in teacher.record.scores[0]:
+    # A classifier has no head for a task before it learns it.
+    for task in config.tasks if config.zero_shot and not teacher.adapter.task_heads else ():
+        if task.test and teacher.stage == 0 and task.name not in teacher.record.scores[0]:
             teacher.score_zero_shot(task)
             commit()
     for task in config.tasks[teacher.stage :]:

@@ -1,6 +1,6 @@
 """What a learner may reuse instead of computing it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parsp_mm.backbone.adapter import Adapter
@@ -24,9 +24,11 @@ class Workspace:
         return (self.shared if stage == 0 and self.shared else self.work).within(fingerprint)
 
     def encode(self, adapter: Adapter, task: Task, split: str) -> list[Encoded]:
-        key = digest(adapter.encoding_key, task.digest(split), task.max_text_tokens, task.cut)
+        classes = task.answer_classes if adapter.task_heads else ()
+        key = digest(adapter.encoding_key, task.digest(split), task.max_text_tokens, task.cut, classes)
         if key not in self.encoded:
-            rows = [adapter.encode(example, task.max_text_tokens, task.cut) for example in task.rows(split)]
+            examples = [replace(row, choices=classes) for row in task.rows(split)] if classes else task.rows(split)
+            rows = [adapter.encode(example, task.max_text_tokens, task.cut) for example in examples]
             if cut := sum(row.was_cut for row in rows):
                 notice(
                     f"{task.name}: {cut} of {len(rows)} {split} prompts are over their limit and lose their {task.cut}"

@@ -3,9 +3,17 @@ import pytest
 from parsp_mm.eval.probe import plan_probe
 from parsp_mm.runs.config_file import packaged_configs
 from parsp_mm.runs.grid import plan_runs
+from parsp_mm.task import sharing_reads
 
 # These name splits or files that a subset for two cores lacks.
-NEED_WHOLE_SETS = ("paper-anchor", "paper-probe", "probe-qwen2-audio")
+NEED_WHOLE_SETS = (
+    "paper-anchor",
+    "paper-probe",
+    "probe-qwen2-audio",
+    "gpcns-cifar100",
+    "gpcns-superclass",
+    "gpcns-miniimagenet",
+)
 
 
 def configs(name):
@@ -22,7 +30,8 @@ def test_every_packaged_config_is_valid(name, monkeypatch):
     "name", [name for name in sorted(packaged_configs()) if not name.endswith((*NEED_WHOLE_SETS, "-qwen"))]
 )
 def test_every_packaged_config_finds_its_rows(name, real_data):
-    assert configs(name)[0].identity()["tasks"]
+    with sharing_reads():
+        assert configs(name)[0].identity()["tasks"]
 
 
 @pytest.mark.parametrize("name", ["demo", "demo-vision", "demo-speech", "demo-probe"])

@@ -41,9 +41,14 @@ def test_the_config_examples_are_valid(tmp_path):
 
 def test_the_vision_and_speech_examples_are_valid(tmp_path, monkeypatch):
     (vision,), (speech, probe) = blocks("vision.md", "yaml"), blocks("speech.md", "yaml")
-    for name, text in (("vision", vision), ("speech", speech), ("probe", probe)):
+    for name, text in (
+        ("vision", vision),
+        ("speech", speech),
+        ("probe", probe),
+        ("birds", *blocks("classifiers.md", "yaml")),
+    ):
         (tmp_path / name).write_text(text)
-    assert [len(plan_runs(str(tmp_path / name))) for name in ("vision", "speech")] == [4, 1]
+    assert [len(plan_runs(str(tmp_path / name))) for name in ("vision", "speech", "birds")] == [4, 1, 1]
     assert plan_probe(str(tmp_path / "probe"), ())[1].layers == (14, 27)
     monkeypatch.setattr(registry.adapters, "_entries", registry.adapters.entries())
     exec(blocks("backbones.md", "python")[1], {"__name__": "__main__"})
@@ -51,7 +56,7 @@ def test_the_vision_and_speech_examples_are_valid(tmp_path, monkeypatch):
 
 
 def test_the_reference_names_every_key():
-    reference = (DOCS / "config.md").read_text() + (DOCS / "speech.md").read_text()
+    reference = "".join((DOCS / f"{page}.md").read_text() for page in ("config", "speech", "classifiers"))
     keys = {
         key.name
         for kind in (Config, Task, Training, Grid, Join, Probe, *registry.methods.entries().values())

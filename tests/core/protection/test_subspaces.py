@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 import tiny
 from parsp_mm import Example, ParspError
 from parsp_mm.backbone.batches import Encoded
-from parsp_mm.protection import subspaces
-from parsp_mm.protection.subspaces import Subspaces, fold, sample_positions
+from parsp_mm.protection import sources
+from parsp_mm.protection.memory import fold
+from parsp_mm.protection.sources import sample_positions
+from parsp_mm.protection.subspaces import Subspaces
 
 SOURCE = "1.mlp_out"
 
@@ -55,7 +57,7 @@ def naive_covariance(model, rows):
 @pytest.mark.parametrize("shares_prefixes", [True, False])
 @pytest.mark.parametrize("form", ["bounded", "dense"])
 def test_each_task_adds_its_unpadded_covariance_with_equal_weight(form, shares_prefixes, monkeypatch):
-    monkeypatch.setattr(subspaces, "POSITIONS_PER_FOLD", 50)
+    monkeypatch.setattr(sources, "POSITIONS_PER_FOLD", 50)
     adapter = tiny.adapter()
     adapter.shares_prefixes = shares_prefixes
     few, many = tiny.encoded(adapter, "colours", 3), tiny.encoded(adapter, "animals", 70)

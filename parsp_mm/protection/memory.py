@@ -1,0 +1,62 @@
+"""What every form of memory has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from parsp_mm import ranks
+from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.backbone.batches import Encoded
+
+# Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
+NOISE = 1e-6
+
+
+def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
+    """The incremental basis: `U Sigma` of `[factor, vectors^T]`, cut to `keep` columns, by the smaller Gram matrix.
+
+    Storing the product, not U, avoids dividing by small singular values, where the Gram matrix is imprecise.
+    """
+    joined = torch.cat([factor, vectors.T], dim=1)
+    if joined.shape[1] <= joined.shape[0]:
+        _, right = torch.linalg.eigh(joined.T @ joined)
+        return torch.mm(joined, right[:, -keep:].flip(1))
+    # Squaring halves the digits, and here no product with the data restores them.
+    precise = joined.double()
+    energies, left = torch.linalg.eigh(precise @ precise.T)
+    folded: Tensor = left[:, -keep:] * energies[-keep:].clamp(min=0).sqrt()
+    return folded.flip(1).to(joined.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(ABC):
+    """Immutable, so that a task that fails leaves the memory as it was."""
+
+    rows: int
+    positions: int | None
+    gradient_rows: int | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Named `<source>.<part>`, and on the CPU."""
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {name: repr(value) for name, value in vars(self).items() if name != "tensors"}
+
+    @abstractmethod
+    def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> Self:
+        """Add a task to every candidate matrix, since a later task may choose any of them."""
+
+    @abstractmethod
+    def stored_bytes(self, widths: Collection[int]) -> int:
+        """At most, for inputs of these widths."""
+
+    @property
+    def sources(self) -> list[str]:
+        return sorted({key.rpartition(".")[0] for key in self.tensors})
+
+    def _with_shares(self, own: dict[str, Tensor]) -> Self:
+        return replace(self, tensors={name: tensor for part in ranks.gather(own) for name, tensor in part.items()})
