@@ -13,10 +13,9 @@ from parsp_mm.registry import joiners
 from .audio_marker import MARKER, mark_audio
 from .joined_speech_model import MODEL_TYPE, JoinedConfig, JoinedModel, JoinedProcessor
 
-# Of the mean variance. It keeps whitening from blowing up directions that hold only noise.
-RIDGE = 0.1
+LEAST_SPREAD = 0.01
 # In words' lengths, so that what training adds does not drown the directions that it has no use for yet.
-WHITENED_LENGTH = 4.0
+STARTING_LENGTH = 4.0
 
 
 @register_adapter(MODEL_TYPE)
@@ -45,20 +44,19 @@ class _WithLiveProjector(JoinedSpeech):
 
     @torch.no_grad()
     def start_projector(self, rows: Sequence[Encoded]) -> nn.Module:
-        """Averaged frames are whitened: what is said lies in far weaker directions than who says it."""
+        """Maxima share a large offset and differ little, so each channel is standardised on these rows."""
         projector: nn.Sequential = self.model.projector
         norm, linear = projector
         assert isinstance(linear, nn.Linear)
-        if self.model.config.pooling == "mean":
+        if self.model.config.pooling == "max":
             frames = norm(
                 torch.cat([self.features(row.medium)["frames"] for row in rows if row.medium]).to(self.device)
             )
-            variances, directions = torch.linalg.eigh(frames.T.cov(correction=0).cpu())
-            whitening = (directions / (variances + RIDGE * variances.mean() + 1e-12).sqrt()).T.to(self.device)
+            spread = frames.std(dim=0, correction=0)
+            # Orthogonal, so that no direction starts out faint.
             length = linear.weight.norm()
-            linear.weight.copy_(nn.init.orthogonal_(linear.weight.clone()) @ whitening)
-            spread = ((frames - frames.mean(dim=0)) @ linear.weight.T).norm(dim=1).mean()
-            linear.weight.mul_(WHITENED_LENGTH * length / spread.clamp(min=1e-6))
+            nn.init.orthogonal_(linear.weight).mul_(length / min(linear.weight.shape) ** 0.5)
+            linear.weight.mul_(STARTING_LENGTH / (spread + LEAST_SPREAD))
             linear.bias.copy_(-linear.weight @ frames.mean(dim=0))
         return projector
 

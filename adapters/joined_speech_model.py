@@ -62,10 +62,10 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
         states = states + tower.embed_positions.weight[: states.shape[1]]
         for layer in tower.layers:
             states = layer(states, None)
-        frames: Tensor = tower.layer_norm(states)[0, : tokens * self.config.frames_per_token]
-        return (
-            frames.reshape(tokens, -1) if self.config.pooling == "stack" else frames.unflatten(0, (tokens, -1)).mean(1)
-        )
+        frames: Tensor = tower.layer_norm(states)[0]
+        if self.config.pooling == "max":
+            return torch.stack([part.amax(dim=0) for part in frames.tensor_split(tokens)])
+        return frames[: tokens * self.config.frames_per_token].reshape(tokens, -1)
 
     def forward(
         self,
@@ -108,7 +108,7 @@ class JoinedProcessor(transformers.ProcessorMixin):
         extractor = self.feature_extractor
         per_token = 2 * extractor.hop_length * self.frames_per_token
         window = min(len(samples) + round(SILENCE_SECONDS * extractor.sampling_rate), extractor.n_samples)
-        tokens = min(math.ceil(len(samples) / per_token), window // per_token)
+        tokens = min(math.ceil(len(samples) / per_token), max(1, window // per_token))
         mel = extractor(samples, sampling_rate=sampling_rate, max_length=window, return_tensors="pt")
         inputs = self.tokenizer([prompt.replace(MARKER, MARKER * tokens)], **options | {"return_tensors": "pt"})
         return transformers.BatchFeature({**inputs, "input_features": torch.as_tensor(mel["input_features"])})

@@ -2,8 +2,9 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 join:
   encoder: openai/whisper-tiny
-  frames_per_token: 16
-  pooling: mean
+  # One token for a whole clip. From 240 clips, the model does not learn to find a word among dozens of tokens.
+  frames_per_token: 750
+  pooling: max
   epochs: 3
   tasks:
     - &digits
@@ -30,7 +31,7 @@ tasks:
     instruction: Which drink is ordered?
     train: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#0-80%
     test: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#80-100%
-    epochs: 12
+    epochs: 5
   - name: agnews
     format: cl-benchmark
     train: ${PARSP_DATA}/text/cl_benchmark/TC/agnews/train.json

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from parsp_mm import Adapter
-from parsp_mm.backbone.batches import Encoded, plan_passes
+from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.blocks import Block
 from parsp_mm.console import progress
-from parsp_mm.evaluation import answer_losses
+from parsp_mm.evaluation import summed_loss
 
 Units = Mapping[Block, Tensor]
 """True for the units of each block that are meant."""
@@ -56,5 +56,4 @@ def causal_test(
 
 
 def _mean_loss(adapter: Adapter, rows: Sequence[Encoded]) -> float:
-    total = sum(sum(answer_losses(adapter, [rows[index] for index in group])) for group in plan_passes(rows))
-    return total / sum(len(row.targets) for row in rows)
+    return summed_loss(adapter, rows) / sum(len(row.targets) for row in rows)

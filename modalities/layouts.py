@@ -1,5 +1,6 @@
 """What the readers of native layouts have in common."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,11 @@ def expecting(where: object, what: str) -> Iterator[None]:
         raise ParspError(f"{where}: expected {what}, but {error} is missing") from None
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise ParspError(f"{where}: expected {what} ({first_line(error)})") from None
+
+
+def plain_name(column: str) -> str:
+    """Whatever its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "_", column).strip("_").lower()
 
 
 def json_value(path: Path) -> Any:

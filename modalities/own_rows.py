@@ -10,7 +10,7 @@ from typing import Any
 from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.errors import naming, require, unknown
 
-from .layouts import media_path
+from .layouts import media_path, plain_name
 from .records import Record, csv_records, hub_records, json_records, parquet_records
 
 Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
@@ -78,19 +78,15 @@ def _check(source: Source, options: list[str]) -> None:
     source.check(options=options)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().lower()
-
-
 def _candidates(names: Iterable[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
     """For each field, the columns that could hold it."""
     names = list(names)
-    claimed = {_plain(column) for column in columns.values()}
+    claimed = {plain_name(column) for column in columns.values()}
     found = {}
     for field, (own, *others) in NAMES.items():
-        free = names if field in columns else [name for name in names if _plain(name) not in claimed]
-        exact = [name for name in free if _plain(name) == _plain(columns.get(field, own))]
-        found[field] = exact if exact or field in columns else [name for name in free if _plain(name) in others]
+        free = names if field in columns else [name for name in names if plain_name(name) not in claimed]
+        exact = [name for name in free if plain_name(name) == plain_name(columns.get(field, own))]
+        found[field] = exact if exact or field in columns else [name for name in free if plain_name(name) in others]
     unasked = {"group", *(() if found["image"] else WITH_IMAGES)} - columns.keys()
     return found | {field: [] for field in unasked}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from parsp_mm import Example, Source, register_format
 from parsp_mm.errors import require
 
-from .layouts import expecting, is_on, is_table, json_value, media_path, table_records, visible_files
+from .layouts import expecting, is_on, is_table, json_value, media_path, plain_name, table_records, visible_files
 from .records import csv_records, read_text
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -16,10 +16,6 @@ FIRST_TRAINING_TAKE = 5
 
 def spoken_or_written(source: Source, example: Example, words: str) -> Example:
     return replace(example, prompt=words, audio=None) if is_on(source, "as_text") else example
-
-
-def _column(name: str) -> str:
-    return "_".join(name.lower().split())
 
 
 @register_format("minds14")
@@ -31,11 +27,11 @@ def read_minds14(source: Source) -> list[Example]:
         records, keys, folder = table_records(source), ("audio", "transcription", "intent_class"), path.parent
     else:
         keys, folder = ("filepath", "text_asr", "intent"), path.absolute().parent.parent / "audio"
-        records = csv_records(path, lambda names: set(keys) <= set(map(_column, names)))
+        records = csv_records(path, lambda names: set(keys) <= set(map(plain_name, names)))
     examples = []
     for where, row in records:
         with expecting(where, f"the columns {', '.join(keys)}"):
-            cells = {_column(name): value for name, value in row.items()}
+            cells = {plain_name(name): value for name, value in row.items()}
             clip, words, intent = (cells[key] for key in keys)
             answer = words.strip() if is_on(source, "transcribe") else intent.strip().lower().replace("_", " ")
         example = Example("", answer, audio=media_path(where, clip, folder), origin=where)

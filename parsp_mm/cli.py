@@ -7,6 +7,9 @@ import io
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,7 +32,7 @@ app = typer.Typer(
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Model = Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on; spread uses all GPUs.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the Python files that the run folder names.")]
 Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, vqa, grounding, wer and others.")]
 Format = Annotated[str | None, typer.Option("--format", help="A native layout; by default the file's ending decides.")]
@@ -42,7 +45,30 @@ ConfigKeys = Annotated[
 ]
 
 
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        notice("Interrupted. Every finished task is stored, and the same command goes on from here.")
+        raise typer.Exit(130) from None
+
+
 @app.command()
+def init(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="A file or folder of rows for each task.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path("config.yaml"),
+) -> None:
+    """Write a commented config for your own files. One with `test` in its name holds its task's test rows."""
+    from parsp_mm.runs.starter import write_starter
+
+    write_starter(resources.files("parsp_mm.configs").joinpath("starter.txt").read_text("utf-8"), files, out)
+    print(out)
+    notice(f"Next: parsp run {out} --out runs/{out.stem}")
+
+
+@app.command()
+@_resumable()
 def run(
     config: ConfigName,
     out: Annotated[
@@ -100,6 +126,7 @@ def join(
 
 
 @app.command()
+@_resumable()
 def learn(
     folder: Run,
     name: Annotated[str, typer.Option(help="The new task's name.")],

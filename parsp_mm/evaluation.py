@@ -30,6 +30,10 @@ def answer_losses(adapter: Adapter, rows: Sequence[Encoded]) -> list[float]:
     return [float(part.sum()) for part in losses.split([len(row.targets) for row in rows])]
 
 
+def summed_loss(adapter: Adapter, rows: Sequence[Encoded]) -> float:
+    return sum(sum(answer_losses(adapter, [rows[index] for index in group])) for group in plan_passes(rows))
+
+
 def score_rows(adapter: Adapter, task: Task, rows: Sequence[Encoded], scratch: Scratch) -> list[dict[str, Any]]:
     """Each test row with its raw prediction, score and weight. `scratch` must be specific to the weights."""
     metric, examples = metrics.get(task.metric)(), task.rows("test")

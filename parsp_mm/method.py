@@ -24,7 +24,7 @@ REGION = "region"
 NULL_SPACE = "null space"
 
 Optimiser = Literal["adamw", "sgd"]
-Backward = Callable[[list[Encoded]], float]
+Backward = Callable[[list[Encoded]], Tensor]
 """Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
 
 
@@ -91,7 +91,7 @@ class Method(ABC):
 
     def rehearse(
         self, backward: Backward, rows: list[Encoded], old: list[Encoded], parameters: Sequence[nn.Parameter]
-    ) -> float:
+    ) -> Tensor:
         """One step's gradient, given as many rows from the reservoir as new ones."""
         return backward(rows + old)
 

@@ -24,6 +24,7 @@ SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
 ROW_LIMIT_SEED = 0
+MAX_ROW_CHARACTERS = 10_000_000
 CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
 _shared_reads: list[dict[str, list[Example]]] = []
 
@@ -186,6 +187,10 @@ class Task:
 
     def _complete(self, example: Example, metric: Metric) -> Example:
         with naming(example.origin):
+            length = sum(map(len, (example.prompt, example.answer, example.instruction, *example.choices)))
+            require(
+                length <= MAX_ROW_CHARACTERS, f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}"
+            )
             answer = example.answer or (mode(example.answers) if example.answers else "")
             request = example.request or metric.request or ("box" if example.has_place and not answer else "")
             if request in ("box", "affordance"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.backbone.classifier_adapter import ClassifierAdapter
@@ -17,7 +18,7 @@ from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, fingerprint, sample
 from parsp_mm.method import Lesson, Method
 from parsp_mm.protection.capacity import capacity_warnings
-from parsp_mm.protection.deltas import Delta, from_tensors, merged, to_tensors
+from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import Update, attached
@@ -27,12 +28,14 @@ from parsp_mm.runs.record import Entry, Learned, apart_file, heads_file, update_
 from parsp_mm.runs.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.runs.scoring import Scored, Scorer
 from parsp_mm.runs.scratch import Scratch
+from parsp_mm.runs.snapshots import History
 from parsp_mm.runs.workspace import Workspace
 from parsp_mm.task import SPLITS, Task
-from parsp_mm.training import History, TaskTrainer, Training
+from parsp_mm.training import TaskTrainer, Training
 
 GENERAL_ANCHOR = "built-in general prompts"
 ROWS_FOR_STARTING_HEAD = 1024
+NOTABLE_ROUNDING = 0.1
 
 
 @dataclass(kw_only=True)
@@ -171,6 +174,11 @@ class Teacher:
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in attempt.kept_apart.values())
         require(is_finite, f"task '{task.name}': the update became NaN or infinite, and was discarded")
+        if norm and (lost := lost_to_rounding(self.adapter.weights, deltas) / norm) > NOTABLE_ROUNDING:
+            notice(
+                f"  Warning: merging into {self.adapter.dtype_name} rounds away {lost:.0%} of this update's norm. "
+                "Raise the learning rate, or set dtype: float32."
+            )
         with merged(self.adapter.weights, deltas), self._with_heads(task, attempt.heads, keep=True):
             entry = Learned(
                 **description,
@@ -181,7 +189,7 @@ class Teacher:
                 lr=attempt.lr,
                 losses=attempt.history.losses,
                 validation_losses=attempt.history.validation_losses,
-                environment=versions() | {"device": self.adapter.device.type},
+                environment=versions() | {"device": self.adapter.device.type, "processes": str(ranks.count())},
                 train_rows=len(task.rows("train")),
                 head=list(task.answer_classes if self.adapter.task_heads else ()),
             )

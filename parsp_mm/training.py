@@ -4,11 +4,11 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -17,14 +17,19 @@ from torch.nn.functional import cross_entropy
 
 from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Batch, Encoded, plan_passes
+from parsp_mm.backbone.batches import Batch, Encoded, sent
+from parsp_mm.backbone.frozen_layers import FrozenLayers
 from parsp_mm.console import notice, progress
 from parsp_mm.errors import ParspError, require, require_positive
-from parsp_mm.evaluation import answer_losses
+from parsp_mm.evaluation import summed_loss
 from parsp_mm.hashing import derive_seed
 from parsp_mm.method import Backward, Method
 from parsp_mm.protection.updates import Update, seeded
 from parsp_mm.runs.scratch import Scratch
+from parsp_mm.runs.snapshots import History, assign, resume_snapshot, save_snapshot
+
+# Reading a loss makes the host wait for the device.
+STEPS_PER_READ = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,19 +56,6 @@ class Training:
         )
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
-
-
-@dataclass
-class History:
-    """One loss per step and one validation loss per epoch."""
-
-    losses: list[float] = field(default_factory=list)
-    validation_losses: list[float] = field(default_factory=list)
-
-    @property
-    def epochs_since_best(self) -> int:
-        losses = self.validation_losses
-        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
 
 def require_tracker(name: str | None) -> None:
@@ -106,7 +98,7 @@ class _Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         with _autocast(self._adapter):
             logits = self._adapter.logits(batch.inputs, batch.answer_positions)
-        return cross_entropy(logits, batch.targets.to(logits.device), reduction="sum")
+        return cross_entropy(logits, sent(batch.targets, logits.device), reduction="sum")
 
 
 @dataclass(kw_only=True)
@@ -129,39 +121,49 @@ class TaskTrainer:
         steps_per_epoch = len(steps) // settings.epochs
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = kind(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
-        history, best = self._resume(parameters, optimiser)
+        history, best = resume_snapshot(self.scratch, optimiser)
+        frozen = FrozenLayers(self.adapter)
+        if settings.epochs > 1:
+            frozen = FrozenLayers.below(self.adapter, parameters, [*rows, *self.reservoir])
         if settings.gradient_checkpointing:
             self.adapter.model.activation_checkpointing_enable()
             # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
             self.adapter.model.disable_input_require_grads()
         with self._accelerator() as accelerator:
             objective, prepared = accelerator.prepare(_Objective(self.adapter), optimiser)
+            backward, unread = partial(self._backward, accelerator, objective, frozen), []
             for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
                 if history.epochs_since_best >= settings.patience:
                     notice(f"  stopping early after epoch {len(history.validation_losses)}")
                     break
-                rate = self.lr * rate_factor(step, len(steps), settings.warmup)
-                optimiser.param_groups[0]["lr"] = rate
+                rate = optimiser.param_groups[0]["lr"] = self.lr * rate_factor(step, len(steps), settings.warmup)
                 with seeded(derive_seed(self.seed, "step", step), self.adapter.device):
-                    loss = self._gradient(
-                        partial(self._backward, accelerator, objective), parameters, steps[step], step
-                    )
+                    loss = self._gradient(backward, parameters, steps[step], step)
                 norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
-                self._require_finite(loss + 0 * float(norm), f"at step {step + 1}")
                 prepared.step()
                 prepared.zero_grad()
-                history.losses.append(loss)
-                accelerator.log({f"{self.name}/loss": loss, f"{self.name}/lr": rate}, step=step)
-                if validation and (step + 1) % steps_per_epoch == 0:
+                # A gradient that is not finite shows in the loss that is recorded.
+                unread.append((loss + 0 * norm.to(loss.device), rate))
+                ends_epoch, is_due = (step + 1) % steps_per_epoch == 0, self.scratch.is_due()
+                if ends_epoch or is_due or len(unread) == STEPS_PER_READ:
+                    self._read(accelerator, unread, history)
+                if validation and ends_epoch:
                     history.validation_losses.append(self._validate(validation))
                     accelerator.log({f"{self.name}/validation_loss": history.validation_losses[-1]}, step=step)
                     if history.epochs_since_best == 0:
                         best = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
-                if self.scratch.is_due():
-                    self._snapshot(parameters, optimiser, history, best)
+                if is_due:
+                    save_snapshot(self.scratch, optimiser, history, best)
         if best:
-            _assign(parameters, best)
+            assign(parameters, best)
         return history
+
+    def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:
+        for (_, rate), loss in zip(unread, torch.stack([loss for loss, _ in unread]).tolist(), strict=True):
+            self._require_finite(loss, f"at step {len(history.losses) + 1}")
+            accelerator.log({f"{self.name}/loss": loss, f"{self.name}/lr": rate}, step=len(history.losses))
+            history.losses.append(loss)
+        unread.clear()
 
     def _plan(self, rows: Sequence[Encoded]) -> list[list[Encoded]]:
         size = self.settings.batch_size * self.settings.gradient_accumulation
@@ -172,14 +174,16 @@ class TaskTrainer:
             steps += [order[start : start + size] for start in range(0, len(order), size)]
         return steps
 
-    def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> float:
+    def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> Tensor:
         if not self.reservoir:
             return backward(rows)
         generator = random.Random(derive_seed(self.seed, "rehearsal", step))
         old = generator.sample(self.reservoir, min(len(rows), len(self.reservoir)))
         return self.method.rehearse(backward, rows, old, parameters)
 
-    def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> float:
+    def _backward(
+        self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
+    ) -> Tensor:
         # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
         targets = sum(len(row.targets) for row in rows)
         share, size = ranks.share(rows), self.settings.batch_size
@@ -194,20 +198,18 @@ class TaskTrainer:
             is_last = start + size >= len(own)
             with (
                 self.adapter.batch(own[start : start + size]) as batch,
+                frozen.skipping(batch),
                 nullcontext() if is_last else accelerator.no_sync(objective),
             ):
                 loss = objective(batch) * weight / targets + (self.update.penalty() if start == 0 else 0.0)
                 accelerator.backward(loss)
             losses.append(loss.detach())
         self.adapter.set_training(False)
-        return float(ranks.total(torch.stack(losses).sum())) / ranks.count()
+        return ranks.total(torch.stack(losses).sum()) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
-        own, total = ranks.share(rows), 0.0
-        for group in progress(plan_passes(own), "validating"):
-            with _autocast(self.adapter):
-                total += sum(answer_losses(self.adapter, [own[index] for index in group]))
-        total = sum(ranks.gather(total))
+        with _autocast(self.adapter):
+            total = sum(ranks.gather(summed_loss(self.adapter, ranks.share(rows))))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)
 
@@ -235,34 +237,3 @@ class TaskTrainer:
         finally:
             for tracker in accelerator.trackers:
                 tracker.finish()
-
-    def _snapshot(
-        self, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer, history: History, best: list[Tensor]
-    ) -> None:
-        tensors = {f"parameter/{index}": parameter for index, parameter in enumerate(parameters)}
-        state = optimiser.state_dict()["state"]
-        moments = {f"{name}/{index}": value for index in state for name, value in state[index].items()}
-        kept = {f"best/{index}": tensor for index, tensor in enumerate(best)}
-        self.scratch.put("training", asdict(history), {**tensors, **moments, **kept})
-
-    def _resume(self, parameters: list[nn.Parameter], optimiser: torch.optim.Optimizer) -> tuple[History, list[Tensor]]:
-        found = self.scratch.get("training")
-        if found is None:
-            return History(), []
-        history, tensors = History(**found[0]), found[1]
-        notice(f"  resuming after step {len(history.losses)}")
-        indices = range(len(parameters))
-        _assign(parameters, [tensors.pop(f"parameter/{index}") for index in indices])
-        best = [tensors.pop(f"best/{index}") for index in indices if f"best/{index}" in tensors]
-        state: dict[int, dict[str, Any]] = {}
-        for key, value in tensors.items():
-            name, index = key.split("/")
-            state.setdefault(int(index), {})[name] = value
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
-        return history, best
-
-
-@torch.no_grad()
-def _assign(parameters: list[nn.Parameter], values: list[Tensor]) -> None:
-    for parameter, value in zip(parameters, values, strict=True):
-        parameter.copy_(value)

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from parsp_mm.backbone.batches import Batch, Encoded, padded_batch
+from parsp_mm.backbone.batches import Batch, Encoded, padded_batch, sent
 from parsp_mm.backbone.blocks import Block, Matrix, Weight
 from parsp_mm.backbone.decoding import decode_from_drafts, decode_plainly, greedy_config
 from parsp_mm.backbone.layout import AdapterError, LayerLayout, find_module, linear_weight
@@ -243,7 +243,7 @@ class Adapter:
         """The model's own logits in fp32, with the head applied at these flat positions only."""
 
         def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            return args[0].flatten(0, -2).index_select(0, positions.to(args[0].device))[None]
+            return args[0].flatten(0, -2).index_select(0, sent(positions, args[0].device))[None]
 
         with self.head_module.register_forward_pre_hook(narrow):
             logits: Tensor = self.model(**inputs, use_cache=False).logits

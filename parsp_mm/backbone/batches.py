@@ -87,6 +87,11 @@ def plan_passes(rows: Sequence[Encoded]) -> list[list[int]]:
     return passes
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to the device, without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def pad(sequences: Sequence[Sequence[int]], filler: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:
     width = max(map(len, sequences))
     ids = torch.full((len(sequences), width), filler)
@@ -95,7 +100,7 @@ def pad(sequences: Sequence[Sequence[int]], filler: int, device: torch.device, *
         span = slice(width - len(sequence), width) if left else slice(len(sequence))
         ids[row, span] = torch.tensor(sequence)
         mask[row, span] = 1
-    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+    return {"input_ids": sent(ids, device), "attention_mask": sent(mask, device)}
 
 
 def padded_batch(rows: Sequence[Encoded], filler: int, device: torch.device) -> Batch:

@@ -1,6 +1,7 @@
 """What the core knows of a model: matrices, the blocks that they form, and the slices that units own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,14 @@ import torch
 from torch import Tensor, nn
 
 Kind = Literal["ffn", "attention"]
+
+
+def override_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Tensor]) -> None:
+    if "forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+    else:
+        undo.callback(delattr, module, "forward")
+    module.forward = forward
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+SPREAD = "spread"
 UNTRAINED = "untrained:"
 """Before a model type, in place of a checkpoint's name."""
 
@@ -26,6 +27,10 @@ UNTRAINED = "untrained:"
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(ranks.state().device)
+    if name == SPREAD:
+        require(ranks.count() == 1, f"device '{SPREAD}' is one process over all GPUs; do not launch several")
+        require(torch.cuda.is_available(), f"device '{SPREAD}' divides a model's layers among GPUs, and there is none")
+        return torch.device("cuda", 0)
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
@@ -96,7 +101,9 @@ def loading(name: str, part: str) -> Iterator[None]:
     except ParspError:
         raise
     except Exception as error:  # The hub, transformers and safetensors share no kind of error.
-        raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}") from error
+        is_remote = isinstance(error, OSError) and not Path(name).exists()
+        advice = " Check the name and the connection; HF_HUB_OFFLINE=1 uses what is downloaded." if is_remote else ""
+        raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}{advice}") from error
 
 
 def load_config(name: str) -> Any:
@@ -144,10 +151,14 @@ def load_weights(name: str, auto_class: str, dtype: str, device: str, seed: int 
             trust_remote_code=False,
             use_safetensors=True,
             output_loading_info=True,
+            # Straight to the device, with no whole copy on the host.
+            device_map="balanced" if device == SPREAD else None if place.type == "cpu" else place,
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
-    return model.to(place).eval()
+    offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) if device == SPREAD else set()
+    require(not offloaded, f"model '{name}' does not fit on the GPUs, and offloaded weights cannot be trained")
+    return model.eval()
 
 
 @torch.no_grad()

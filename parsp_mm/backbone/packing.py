@@ -16,6 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from parsp_mm.backbone.batches import sent
+
 IMPLEMENTATION = "parsp_tree"
 ROOT = -1
 SMALLEST_GROUP = 16
@@ -69,8 +71,8 @@ class TokenTree:
             firsts.append(len(sequence) - (len(tokens) - before))
         self._size += len(tokens)
         inputs = {
-            "input_ids": torch.tensor([tokens], device=self.device),
-            "position_ids": torch.tensor([depths], device=self.device),
+            "input_ids": sent(torch.tensor([tokens]), self.device),
+            "position_ids": sent(torch.tensor([depths]), self.device),
             "regrouping": self._regroup(paths, firsts, start),
         }
         return inputs, [path - start for path in paths]
@@ -90,13 +92,13 @@ class TokenTree:
         visible = torch.arange(keys.shape[1]) <= depth_of_query[:, None, :, None]
         width = queries.shape[1]
         back = torch.cat([torch.arange(len(depths)) + group * width for group, (_, depths) in enumerate(spans)])
-        queries, keys, visible, back = (tensor.to(self.device) for tensor in (queries, keys, visible, back))
+        queries, keys, visible, back = (sent(tensor, self.device) for tensor in (queries, keys, visible, back))
         return Regrouping(queries, keys, visible, back, self.past)
 
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:
     """[1, heads, tokens, width] -> [groups, heads, members, width]"""
-    members = states[0].transpose(0, 1).index_select(0, index.flatten())
+    members = states[0].transpose(0, 1).index_select(0, index.flatten().to(states.device))
     return members.view(*index.shape, *members.shape[1:]).transpose(1, 2)
 
 
@@ -113,11 +115,11 @@ def _tree_attention(
         _gather(query, regrouping.queries),
         _gather(key, regrouping.keys),
         _gather(value, regrouping.keys),
-        regrouping.visible,
+        regrouping.visible.to(query.device),
         dropout=options.get("dropout", 0.0),
         scaling=options.get("scaling"),
     )
-    return grouped.flatten(0, 1).index_select(0, regrouping.back)[None], None
+    return grouped.flatten(0, 1).index_select(0, regrouping.back.to(query.device))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)

@@ -30,6 +30,8 @@ class Parsp(Method):
     """The share of the layers' matrix entries that one task may change."""
     mask: Literal["attribution", "random"] = "attribution"
     attribution: Literal["screened", "exact"] = "screened"
+    depth_cost: float = 0.0
+    """The share of the attribution score that a backward pass through all layers is worth."""
     calibration_rows: int = 256
     answer_positions: int = 1
     """How many of each answer's tokens attribution scores."""
@@ -64,6 +66,7 @@ class Parsp(Method):
             share = getattr(self, name)
             require(0 < share <= 1, f"{name} must be a share above 0 and at most 1 (5% is 0.05), not {share}")
         require_positive(self, "memory_budget_gb", "gradient_rows")
+        require(0 <= self.depth_cost < math.inf, f"depth_cost must not be negative, not {self.depth_cost}")
         target = self.coverage_target
         require(target is None or 0 < target <= 1, f"coverage_target must be a share (95% is 0.95), not {target}")
         require(self.kept_rank is None or self.kept_rank >= self.rank, "kept_rank must be at least rank")
@@ -122,7 +125,9 @@ class Parsp(Method):
             return random_region(lesson.adapter, self.sparsity, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
         attribution = Attribution.measure(lesson.adapter, rows, self.answer_positions)
-        return attributed_region(lesson.adapter, attribution, self.sparsity, exact=self.attribution == "exact")
+        return attributed_region(
+            lesson.adapter, attribution, self.sparsity, exact=self.attribution == "exact", depth_cost=self.depth_cost
+        )
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         return ConstrainedUpdate(slices, self._bases(lesson.memory, slices, restrict=True))

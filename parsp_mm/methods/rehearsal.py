@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from parsp_mm.backbone.batches import Encoded
 from parsp_mm.errors import require, require_positive
@@ -45,7 +45,7 @@ class AveragedGem(ReservoirReplay):
 
     def rehearse(
         self, backward: Backward, rows: list[Encoded], old: list[Encoded], parameters: Sequence[nn.Parameter]
-    ) -> float:
+    ) -> Tensor:
         backward(old)
         reference = [parameter.grad for parameter in parameters]
         for parameter in parameters:

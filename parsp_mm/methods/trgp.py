@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.blocks import Matrix
+from parsp_mm.backbone.blocks import Matrix, override_forward
 from parsp_mm.backbone.task_heads import TaskHeads
 from parsp_mm.errors import ModelError, require
 from parsp_mm.hashing import sample
 from parsp_mm.method import Lesson
 from parsp_mm.methods.projection import Gpm, Thresholded, projectors
-from parsp_mm.protection.projected import ProjectedUpdate, override_forward, run_mixed
+from parsp_mm.protection.projected import ProjectedUpdate, run_mixed
 from parsp_mm.protection.sources import gradient_rows
 from parsp_mm.protection.spans import Seen, Spans, State, count_reaching
 from parsp_mm.protection.updates import Update

@@ -1,5 +1,6 @@
 """What a task did to the weights, in the form that is stored, merged and audited."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -73,6 +74,16 @@ def merge(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> None:
             values[delta.where] = (values[delta.where].float() + delta.dense().to(values.device)).to(values.dtype)
         except (RuntimeError, IndexError) as error:
             raise ParspError(f"the update does not fit weight '{key}' of shape {tuple(values.shape)}") from error
+
+
+def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> float:
+    """The norm of what a merge would add to weights below fp32, less the deltas."""
+    errors = []
+    for key, delta in deltas.items():
+        if (values := weights[key].values).dtype != torch.float32:
+            exact = values[delta.where].float() + delta.dense().to(values.device)
+            errors.append(float(torch.dist(exact.to(values.dtype).float(), exact)))
+    return math.hypot(*errors)
 
 
 @contextmanager

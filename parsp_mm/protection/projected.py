@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.backbone.blocks import Kernel, Matrix
+from parsp_mm.backbone.blocks import Kernel, Matrix, override_forward
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import PARAMETER_NAME, Update
 
@@ -44,15 +44,6 @@ class Projector:
         return Projector(self.basis.to(like), None if self.strength is None else self.strength.to(like))
 
 
-def override_forward(undo: ExitStack, module: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
-    """A hook would have to run a convolution twice."""
-    if "forward" in vars(module):
-        undo.callback(setattr, module, "forward", module.forward)
-    else:
-        undo.callback(delattr, module, "forward")
-    module.forward = forward
-
-
 def run_mixed(matrix: Matrix, mixing: Mixing, inputs: Tensor) -> Tensor:
     if _is_cheaper_on_inputs(matrix, inputs):
         return matrix.run(mixing(inputs.float(), True).to(inputs.dtype), matrix.weight.values)
@@ -64,7 +55,10 @@ def _is_cheaper_on_inputs(matrix: Matrix, inputs: Tensor) -> bool:
 
 
 class ProjectedUpdate(Update):
-    """`delta = A P^(1/2)`, so that an SGD step on `A` is `G P` on the weight. With `A P` it would be `G P P`."""
+    """`delta = A P^(1/2)`, so that an SGD step on `A` is `G P` on the weight. With `A P` it would be `G P P`.
+
+    It replaces each module's forward pass, since a hook would have to run a convolution twice.
+    """
 
     def __init__(self, matrices: Sequence[Matrix], projectors: Mapping[str, Projector]) -> None:
         """Projectors are by source. A matrix without one is free, and one with no free direction is left out."""

@@ -32,7 +32,9 @@ def region_size(adapter: Adapter, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(adapter, region))
 
 
-def attributed_region(adapter: Adapter, attribution: Attribution, sparsity: float, *, exact: bool) -> Region:
+def attributed_region(
+    adapter: Adapter, attribution: Attribution, sparsity: float, *, exact: bool, depth_cost: float = 0.0
+) -> Region:
     scores = {
         block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
         for block in progress(adapter.blocks, "scoring layers")
@@ -52,7 +54,7 @@ def attributed_region(adapter: Adapter, attribution: Attribution, sparsity: floa
         order[band] = [near[place] for place in _best_first(attribution.exact(block, near))]
         return order
 
-    return select(adapter, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity)
+    return select(adapter, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity, depth_cost)
 
 
 def random_region(adapter: Adapter, sparsity: float, seed: int) -> Region:
@@ -61,16 +63,19 @@ def random_region(adapter: Adapter, sparsity: float, seed: int) -> Region:
     return select(adapter, scores, lambda block, _: torch.randperm(block.units, generator=generator).tolist(), sparsity)
 
 
-def select(adapter: Adapter, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float) -> Region:
+def select(
+    adapter: Adapter, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float, depth_cost: float = 0.0
+) -> Region:
     """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest."""
     budget = int(sparsity * adapter.size)
     share = min(1.0, budget / sum(block.size for block in adapter.blocks))
     heads, neurons = ([block for block in adapter.blocks if block.kind == kind] for kind in ("attention", "ffn"))
+    floor = _lowest_layer(adapter, (heads, neurons), block_scores, share, depth_cost) if depth_cost else 0
     region: Region = {}
     for blocks in (heads, neurons):
         left = budget - region_size(adapter, region)
         allowance = left if blocks is neurons else min(left, round(share * sum(block.size for block in blocks)))
-        layers = _choose_layers(blocks, block_scores, allowance, share, adapter.is_tied)
+        layers = _choose_layers(blocks, block_scores, allowance, share, adapter.is_tied, floor)
         region |= _fill(layers, rank, allowance)
     require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
     if (met := region_size(adapter, region) / adapter.size) < 0.9 * sparsity:
@@ -78,8 +83,32 @@ def select(adapter: Adapter, block_scores: Mapping[Block, float], rank: Ranker, 
     return region
 
 
+def _lowest_layer(
+    adapter: Adapter, kinds: Sequence[Sequence[Block]], scores: Mapping[Block, float], share: float, depth_cost: float
+) -> int:
+    """The floor with the best share of the score kept, less `depth_cost` times the share of layers above it."""
+    allowances = [round(share * sum(block.size for block in blocks)) for blocks in kinds]
+
+    def chosen(floor: int) -> list[list[Block]]:
+        pairs = zip(kinds, allowances, strict=True)
+        return [_choose_layers(blocks, scores, allowance, share, adapter.is_tied, floor) for blocks, allowance in pairs]
+
+    def score(choice: list[list[Block]]) -> float:
+        return sum(max(0.0, scores[block]) for blocks in choice for block in blocks)
+
+    layers = len(adapter.layouts)
+    choices = [chosen(floor) for floor in range(layers)]
+    worth = {
+        floor: score(choice) / (score(choices[0]) or 1.0) - depth_cost * (layers - floor) / layers
+        for floor, choice in enumerate(choices)
+        # With fewer layers, the budget might not be met.
+        if all(len(some) >= len(usual) for some, usual in zip(choice, choices[0], strict=True))
+    }
+    return max(worth, key=worth.__getitem__)
+
+
 def _choose_layers(
-    blocks: Sequence[Block], scores: Mapping[Block, float], allowance: int, share: float, is_tied: bool
+    blocks: Sequence[Block], scores: Mapping[Block, float], allowance: int, share: float, is_tied: bool, floor: int
 ) -> list[Block]:
     def passed_over(block: Block) -> tuple[bool, bool]:
         # Under tied embeddings the lens reads the input token off layer 0, which inflates its score many times.
@@ -88,7 +117,8 @@ def _choose_layers(
     # The square root makes the share of layers and the share of units within them equal.
     wanted = round(math.sqrt(share) * len(blocks))
     chosen: list[Block] = []
-    for block in sorted(blocks, key=lambda block: (*passed_over(block), -scores[block])):
+    above = [block for block in blocks if block.layer >= floor]
+    for block in sorted(above, key=lambda block: (*passed_over(block), -scores[block])):
         has_room = sum(other.size for other in chosen) >= allowance
         if has_room and (len(chosen) >= wanted or any(passed_over(block))):
             break

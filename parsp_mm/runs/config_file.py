@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from copy import deepcopy
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,26 @@ from parsp_mm.task import SPLITS
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 # Passed on to other libraries, so no field's type can say what their values are.
 UNTYPED_KEYS = ("processor",)
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 40
 
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text, so that `no` and `007` stay what was typed and `3e-6` can become a number."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Before anything is built: a few lines of aliases can stand for billions of values.
+        waiting, count = [(node, 0)], 0
+        while waiting:
+            inner, depth = waiting.pop()
+            require(depth <= MAX_DEPTH, f"line {inner.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
+            if isinstance(inner, yaml.CollectionNode):
+                children = inner.value if isinstance(inner, yaml.SequenceNode) else chain.from_iterable(inner.value)
+                waiting += [(child, depth + 1) for child in children]
+            count += 1
+            require(count + len(waiting) <= MAX_VALUES, f"with its aliases, it has more than {MAX_VALUES:,} values")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -68,6 +85,7 @@ def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
 
 def _read_extending(path: Path, waiting: tuple[Path, ...]) -> dict[str, Any]:
     require(path not in waiting, f"extends: {path.name} extends itself")
+    require(path.stat().st_size <= MAX_BYTES, f"{path.name} is over {MAX_BYTES // 2**20} MiB; is it a data file?")
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
     raw: dict[str, Any] = _expand(_parse(text or ""))
     require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
@@ -133,6 +151,8 @@ def _parse(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ParspError(f"{line}not valid YAML: {error.problem}") from None
+    except RecursionError:
+        raise ParspError(f"nested more than {MAX_DEPTH} levels deep") from None
     except yaml.YAMLError as error:
         raise ParspError(f"not valid YAML: {first_line(error)}") from None
 

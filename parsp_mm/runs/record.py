@@ -144,7 +144,7 @@ def reservoir_file(stage: int) -> str:
 
 
 def without_secrets(processor_options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in processor_options.items() if key != "token"}
+    return {key: value for key, value in processor_options.items() if key not in ("token", "use_auth_token")}
 
 
 def versions() -> dict[str, str]:

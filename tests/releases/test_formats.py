@@ -1,4 +1,4 @@
-"""A run folder of format 1 and a program over the first public API. Neither may ever need a change."""
+"""Run folders of earlier formats and a program over the first public API. Neither may ever need a change."""
 
 import json
 import shutil
@@ -12,9 +12,9 @@ STORED = Path(__file__).with_name("format-1")
 MODEL = STORED / "model"
 
 
-@pytest.fixture
-def run(tmp_path, no_figures):
-    return shutil.copytree(STORED / "run", tmp_path / "run")
+@pytest.fixture(params=["format-1", "format-2"])
+def run(request, tmp_path, no_figures):
+    return shutil.copytree(STORED.with_name(request.param) / "run", tmp_path / "run")
 
 
 def test_the_run_is_audited_compared_and_exported(parsp, run, tmp_path):

@@ -1,0 +1,36 @@
+"""`python -m benchmarks [NAME[=ROWS]]...` prints a line of JSON for each result."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from parsp_mm.errors import ParspError, require, unknown
+
+from . import gpu, parts, scale, whole_task
+from .harness import Results, show
+
+BENCHMARKS: dict[str, Callable[..., Results]] = {
+    "task": whole_task.with_shared_prefix,
+    "task-no-prefix": whole_task.without_shared_prefix,
+    "step": parts.training_step,
+    "attribution": parts.attribution,
+    "evaluation": parts.evaluation,
+    "rounding": parts.rounding,
+    "encoder": scale.second_look,
+    "basis": scale.basis_update,
+    "rows": scale.more_rows,
+    "tasks": scale.more_tasks,
+    "gpu": gpu.step_at_8b,
+}
+
+if __name__ == "__main__":
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    asked = [word.split("=") for word in sys.argv[1:] or BENCHMARKS]
+    try:
+        for name, *_ in asked:
+            require(name in BENCHMARKS, unknown("benchmark", name, BENCHMARKS))
+        for name, *size in asked:
+            for figures in BENCHMARKS[name](*map(int, size)):
+                show(name, figures)
+    except ParspError as error:
+        sys.exit(f"error: {error}")
