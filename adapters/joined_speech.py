@@ -44,21 +44,21 @@ class _WithLiveProjector(JoinedSpeech):
 
     @torch.no_grad()
     def start_projector(self, rows: Sequence[Encoded]) -> nn.Module:
-        """Maxima share a large offset and differ little, so each channel is standardised on these rows."""
+        """Returns the part to train. Peaks share a large offset, which training would add to every clip."""
         projector: nn.Sequential = self.model.projector
         norm, linear = projector
-        assert isinstance(linear, nn.Linear)
-        if self.model.config.pooling == "max":
-            frames = norm(
-                torch.cat([self.features(row.medium)["frames"] for row in rows if row.medium]).to(self.device)
-            )
-            spread = frames.std(dim=0, correction=0)
-            # Orthogonal, so that no direction starts out faint.
-            length = linear.weight.norm()
-            nn.init.orthogonal_(linear.weight).mul_(length / min(linear.weight.shape) ** 0.5)
-            linear.weight.mul_(STARTING_LENGTH / (spread + LEAST_SPREAD))
-            linear.bias.copy_(-linear.weight @ frames.mean(dim=0))
-        return projector
+        assert isinstance(norm, nn.LayerNorm) and isinstance(linear, nn.Linear)
+        if self.model.config.pooling == "stack":
+            return projector
+        frames = norm(
+            torch.cat([self.features(row.medium)["frames"][1:] for row in rows if row.medium]).to(self.device)
+        )
+        norm.weight.copy_(1 / (frames.std(dim=0, correction=0) + LEAST_SPREAD))
+        norm.bias.copy_(-frames.mean(dim=0) * norm.weight)
+        # Orthogonal, so that no direction starts out faint.
+        length = STARTING_LENGTH * linear.weight.norm()
+        nn.init.orthogonal_(linear.weight).mul_(length / min(linear.weight.shape) ** 0.5)
+        return linear
 
 
 @joiners.register("whisper")
@@ -68,7 +68,7 @@ def join_whisper(
     whisper = transformers.WhisperModel.from_pretrained(encoder, dtype=language.dtype, use_safetensors=True)
     tokenizer, text = language.prompter.tokenizer, language.model
     extractor = transformers.AutoFeatureExtractor.from_pretrained(encoder)
-    processor = JoinedProcessor(extractor, tokenizer, mark_audio(tokenizer), frames_per_token)
+    processor = JoinedProcessor(extractor, tokenizer, mark_audio(tokenizer), frames_per_token, pooling)
     config = JoinedConfig(
         text_config=text.config,
         audio_config=whisper.config,

@@ -63,8 +63,10 @@ class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):
         for layer in tower.layers:
             states = layer(states, None)
         frames: Tensor = tower.layer_norm(states)[0]
-        if self.config.pooling == "max":
-            return torch.stack([part.amax(dim=0) for part in frames.tensor_split(tokens)])
+        if self.config.pooling == "peak":
+            # A constant token leads. It learns to prompt the answer's form, which would otherwise drown the sound's.
+            peaks = [part.amax(dim=0) - part.mean(dim=0) for part in frames.tensor_split(tokens - 1)]
+            return torch.stack([torch.zeros_like(peaks[0]), *peaks])
         return frames[: tokens * self.config.frames_per_token].reshape(tokens, -1)
 
     def forward(
@@ -96,8 +98,14 @@ class JoinedProcessor(transformers.ProcessorMixin):
     tokenizer: Any
 
     def __init__(
-        self, feature_extractor: Any, tokenizer: Any, chat_template: str | None = None, frames_per_token: int = 4
+        self,
+        feature_extractor: Any,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        frames_per_token: int = 4,
+        pooling: str = "stack",
     ) -> None:
+        self.pooling = pooling
         self.frames_per_token = frames_per_token
         super().__init__(feature_extractor, tokenizer, chat_template=chat_template)
 
@@ -108,7 +116,7 @@ class JoinedProcessor(transformers.ProcessorMixin):
         extractor = self.feature_extractor
         per_token = 2 * extractor.hop_length * self.frames_per_token
         window = min(len(samples) + round(SILENCE_SECONDS * extractor.sampling_rate), extractor.n_samples)
-        tokens = min(math.ceil(len(samples) / per_token), max(1, window // per_token))
+        tokens = min(math.ceil(len(samples) / per_token), max(1, window // per_token)) + (self.pooling == "peak")
         mel = extractor(samples, sampling_rate=sampling_rate, max_length=window, return_tensors="pt")
         inputs = self.tokenizer([prompt.replace(MARKER, MARKER * tokens)], **options | {"return_tensors": "pt"})
         return transformers.BatchFeature({**inputs, "input_features": torch.as_tensor(mel["input_features"])})

@@ -1,7 +1,7 @@
 # 10-split CIFAR-100 on a tenth of its pictures, sized for two CPU cores. docs/classifiers.md describes the files.
 model: untrained:small-alexnet
-method: {name: sgp+gpcns}
-training: {epochs: 6, batch_size: 32, max_grad_norm: 5, dropout: false}
+method: {name: sgp+gpcns, threshold: 0.9}
+training: {epochs: 5, batch_size: 32, max_grad_norm: 5, dropout: false}
 
 task_defaults:
   format: image-arrays

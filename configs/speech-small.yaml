@@ -4,7 +4,7 @@ join:
   encoder: openai/whisper-tiny
   # One token for a whole clip. From 240 clips, the model does not learn to find a word among dozens of tokens.
   frames_per_token: 750
-  pooling: max
+  pooling: peak
   epochs: 3
   tasks:
     - &digits
@@ -25,13 +25,16 @@ tasks:
     instruction: Which command is this?
     train: ${PARSP_DATA}/audio/speech_commands#0-75%
     test: ${PARSP_DATA}/audio/speech_commands#75-100%
+    epochs: 5
+    lr: 2e-3
   - name: coffee
     format: speech-to-intent
     options: {slot: coffeeDrink}
     instruction: Which drink is ordered?
     train: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#0-80%
     test: ${PARSP_DATA}/audio/coffee_orders/data/label/label.json#80-100%
-    epochs: 5
+    epochs: 7
+    lr: 2e-3
   - name: agnews
     format: cl-benchmark
     train: ${PARSP_DATA}/text/cl_benchmark/TC/agnews/train.json

@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
 
@@ -61,6 +62,11 @@ def inputs_at(
         yield chunk
 
 
+def _without_classes(rows: Sequence[Encoded], group: Sequence[int]) -> list[Encoded]:
+    """Reading inputs needs no head, and an anchor may have none."""
+    return [replace(rows[index], classes=()) for index in group]
+
+
 def _traces(
     adapter: Adapter, rows: Sequence[Encoded], wanted: Sequence[Sequence[int]], modules: Sequence[nn.Module]
 ) -> Iterator[Trace]:
@@ -73,7 +79,7 @@ def _traces(
             fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
             found = Trace(max(fitting, default=counts[number]))
         if number % ranks.count() == ranks.index():
-            with adapter.batch([rows[index] for index in group]) as batch:
+            with adapter.batch(_without_classes(rows, group)) as batch:
                 found.record(adapter, batch, batch.locate([wanted[index] for index in group]), modules)
         else:
             found.filled += counts[number]
@@ -94,7 +100,7 @@ def sampled_patches(adapter: Adapter, rows: Sequence[Encoded], count: int | None
         found[source].append(vectors[chosen.to(vectors.device)].to("cpu", torch.float32))
 
     for group in progress(plan_passes(rows), "remembering"):
-        with ExitStack() as hooks, adapter.batch([rows[index] for index in group]) as batch:
+        with ExitStack() as hooks, adapter.batch(_without_classes(rows, group)) as batch:
             for source in found:
                 hook = partial(keep, source, len(group) / len(rows))
                 hooks.enter_context(matrices[source].module.register_forward_pre_hook(hook))

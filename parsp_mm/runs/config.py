@@ -25,7 +25,7 @@ class Join:
     tasks: list[Any]
     """What the projector trains on, all mixed."""
     frames_per_token: int = 4
-    pooling: Literal["stack", "max"] = "stack"
+    pooling: Literal["stack", "peak"] = "stack"
     """How a token's frames become one vector."""
     epochs: int = 3
     batch_size: int = 8

@@ -84,6 +84,13 @@ def test_with_every_old_input_covered_gpm_keeps_the_old_loss_and_plain_training_
     assert changes["gpm"] < 1e-3 < changes["full"]
 
 
+def test_an_anchor_without_a_head_is_protected(classifiers):
+    taught = learner(classifiers["vit"], {"sparsity": 0.3, "rank": 8}, epochs=1)
+    taught.protect(replace(task("plain"), test=None))
+    taught.learn(task("cold"))
+    assert teacher_of(taught).record.tasks[0].constrained
+
+
 def test_a_failed_task_leaves_no_head_and_a_repeated_head_is_frozen(classifiers):
     taught = learner(classifiers["resnet"], "gpm")
     taught.learn(task("warm"))

@@ -14,6 +14,7 @@ import tiny_media
 from parsp_mm import Example, Learner, Task
 from parsp_mm.eval.vqa import Vqa
 from parsp_mm.evaluation import score_rows
+from parsp_mm.learner import teacher_of
 from parsp_mm.media.images import load_image
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.training import _in_runs
@@ -175,7 +176,19 @@ def test_joining_trains_the_projector_alone(parsp, speech, tmp_path, family):
     whisper = transformers.WhisperModel.from_pretrained(tmp_path / "whisper").encoder
     assert tiny.same_weights(tiny.weights(learner.model.audio_tower), tiny.weights(whisper))
     mel = torch.randn(1, 16, 200)
-    torch.testing.assert_close(learner.model.stacked_frames(mel, 25), whisper(mel).last_hidden_state.view(25, -1))
+    torch.testing.assert_close(learner.model.pooled_frames(mel, 25), whisper(mel).last_hidden_state.view(25, -1))
+
+
+def test_peak_pooling_gives_a_constant_token_and_one_for_the_clip(parsp, speech, tmp_path):
+    settings = ["--set", "join.pooling=peak", "--set", "join.frames_per_token=750"]
+    assert parsp("join", speech, "--out", tmp_path / "joined", *settings).status == 0
+    assert parsp("check", tmp_path / "joined").status == 0
+    learner, mel = Learner.from_pretrained(tmp_path / "joined"), torch.randn(1, 16, 200)
+    frames = learner.model.audio_tower(mel).last_hidden_state[0]
+    expected = torch.stack([0 * frames[0], frames.max(dim=0).values - frames.mean(dim=0)])
+    torch.testing.assert_close(learner.model.pooled_frames(mel, 2), expected)
+    row = teacher_of(learner).adapter.encode(Example("", "a", audio=tmp_path / "clips/red.wav"))
+    assert len(row.placeholders) == 2
 
 
 def test_a_clip_too_long_for_the_joined_model_is_found_before_the_projector_trains(parsp, speech, tmp_path):
