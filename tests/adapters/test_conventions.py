@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import tiny_media
-from parsp_mm import Convention, Example, registry
+from parsp_mm import Convention, Example, VisionAdapter, registry
 from parsp_mm.backbone.loading import load_skeleton
 from parsp_mm.media.boxes import Halves, centre
 from parsp_mm.media.images import image_file
 
-NAMES = [name for name, adapter in registry.adapters.entries().items() if adapter.medium == "image"]
+NAMES = [name for name, adapter in registry.adapters.entries().items() if issubclass(adapter, VisionAdapter)]
 SIZE = (640, 300)
 adapter = cache(tiny_media.adapter)
 

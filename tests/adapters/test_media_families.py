@@ -12,9 +12,10 @@ from parsp_mm.adapters.qwen_vl import Qwen3Vl, Qwen25Vl
 from parsp_mm.backbone.check import QUICK, THOROUGH, check_before_training
 from parsp_mm.backbone.layout_checks import answer_logits
 from parsp_mm.backbone.loading import bind
+from parsp_mm.backbone.media_adapter import MediaAdapter
 from parsp_mm.runs.audit import audit_run
 
-ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if adapter.medium}
+ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if issubclass(adapter, MediaAdapter)}
 # The whole Omni checkpoint has a test of its own.
 NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni"]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
