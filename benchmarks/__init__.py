@@ -1,1 +1,1 @@
-"""Ratios between contenders that take turns in one run. docs/results.md has the figures."""
+"""Ratios between contenders that take turns in one run."""
