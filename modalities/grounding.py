@@ -81,7 +81,7 @@ def read_coco(source: Source) -> list[Example]:
         counts = Counter((row["image_id"], row["category_id"]) for row in content["annotations"])
     examples = []
     for number, row in enumerate(content["annotations"], start=1):
-        if counts[row["image_id"], row["category_id"]] == 1 and str(row.get("iscrowd", 0)) in ("0", "False"):
+        if counts[row["image_id"], row["category_id"]] == 1 and str(row.get("iscrowd", 0)) in ("0", "0.0", "False"):
             with expecting(where := f"{path}, annotation {number}", "a `bbox`, and a listed image and category"):
                 image = media_path(where, names[row["image_id"]], images)
                 examples.append(_example(where, categories[row["category_id"]], image, _corners(row["bbox"])))

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from unicodedata import normalize
 
 from parsp_mm import ParspError, Source
 from parsp_mm.errors import first_line, require
 from parsp_mm.media.cache import as_file
 
 from .records import Record, hub_records, json_values, parquet_records
+
+FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 @contextmanager
@@ -30,7 +33,9 @@ def plain_name(column: str) -> str:
 
 
 def json_value(path: Path) -> Any:
-    return next((value for _, value in json_values(path)), None)
+    for _, value in json_values(path):
+        return value
+    raise ParspError(f"{path}: the file is empty")
 
 
 def is_table(source: Source) -> bool:
@@ -58,7 +63,12 @@ def media_path(where: str, cell: Any, folder: Path) -> Path:
     if isinstance(cell, bytes):
         return as_file(cell)
     require(isinstance(cell, str | Path), f"{where}: expected a path or a file's bytes, not {type(cell).__name__}")
-    return cell if isinstance(cell, Path) else folder.absolute() / cell.strip().replace("\\", "/")
+    if isinstance(cell, Path):
+        return cell
+    typed = cell.strip().replace("\\", "/")
+    # A table and a folder from different systems may spell an accent differently.
+    paths = [folder.absolute() / name for name in dict.fromkeys([typed, *(normalize(form, typed) for form in FORMS)])]
+    return next(filter(Path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 
 def find_folder(source: Source, beside: Path, usual: Sequence[str]) -> Path:

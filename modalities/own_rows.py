@@ -114,7 +114,7 @@ def _match_columns(where: str, names: tuple[str, ...], columns: Mapping[str, str
         require(bool(found[field]), f"{where}: no column '{column}' (found {listed})")
     for field, candidates in found.items():
         require(len(candidates) < 2, f"{where}: {' and '.join(candidates)} could each be the {field}; set `columns`")
-    missing = "answer" if found["prompt"] else "prompt"
+    missing = "answer" if any(found[field] for field in ("prompt", "image", "audio")) else "prompt"
     require(
         _is_complete(found),
         f"{where}: no column '{missing}' (found {listed}). Name yours with `columns`, or a layout with `format`.",
@@ -180,7 +180,7 @@ def _media(where: str, field: str, value: Any, folder: Path) -> Path | None:
 
 def _from_messages(where: str, messages: Any) -> dict[str, Any]:
     is_chat = isinstance(messages, list) and all(isinstance(message, dict) for message in messages)
-    roles = [message.get("role") for message in messages] if is_chat else []
+    roles = [str(message.get("role")).strip().lower() for message in messages] if is_chat else []
     require(
         roles in (["user", "assistant"], ["system", "user", "assistant"]),
         f"{where}: messages must be one user turn and one assistant turn, after an optional system turn",

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,7 +33,8 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    text = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    # An empty file would draw a warning about characters that cannot be decoded.
+    text = UnicodeDammit(read_bytes(path) or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     require("\0" not in text, f"{path}: not a text file; save it as UTF-8")
     return re.sub(r"\r\n?", "\n", text)
 
@@ -79,6 +81,15 @@ def csv_rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[
             line = reader.line_num + 1
     except csv.Error as error:
         raise ParspError(f"{path}, line {line}: a quotation mark is not closed where it should be ({error})") from None
+
+
+def headless_rows(path: Path, width: int) -> list[tuple[str, list[str]]]:
+    """For a layout without a header. The delimiter is the one that best fits the first row."""
+    text = read_text(path)
+    widths = {mark: len(next(csv.reader(io.StringIO(text.lstrip()), delimiter=mark), [])) for mark in DELIMITERS}
+    delimiter = min(DELIMITERS, key=lambda mark: widths[mark] - width if widths[mark] >= width else math.inf)
+    rows = csv_rows(path, text, delimiter)
+    return [(where, cells if "".join(cells[width:]).strip() else cells[:width]) for where, cells in rows]
 
 
 def csv_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Record]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from parsp_mm import Example, ParspError, Source, register_format
+from parsp_mm.data import composed
 from parsp_mm.errors import require, unknown
 
 from .layouts import expecting, is_on, json_value, visible_files
 from .own_rows import read_own_rows
-from .records import csv_rows, json_records, read_text
+from .records import headless_rows, json_records
 
 LETTERS = ("A", "B", "C", "D")
 CHOOSE_LETTER = "Answer the multiple-choice question with the letter of the right option."
@@ -25,7 +26,7 @@ def read_cl_benchmark(source: Source) -> list[Example]:
     rows = read_own_rows(Source(location=source.location, columns=columns))
     labels = json_value(path.with_name("labels.json"))
     require(isinstance(labels, list), f"{path.with_name('labels.json')}: expected a list of labels")
-    labels = [str(label).strip() for label in labels]
+    labels = [composed(str(label).strip()) for label in labels]
     for row in rows:
         require(row.answer in labels, f"{row.origin}: the label '{row.answer}' is not in labels.json")
     instruction = _cl_instruction(path.resolve().parent.parent)
@@ -59,15 +60,15 @@ def read_mmlu(source: Source) -> list[Example]:
     examples = []
     for subject in [wanted] if isinstance(wanted, str) else wanted:
         require(subject in files, f"{path}: {unknown('subject', subject, files)}")
-        for where, cells in csv_rows(files[subject], read_text(files[subject]), ","):
+        for where, cells in headless_rows(files[subject], 6):
             require(
                 len(cells) == 6, f"{where}: expected a question, four options and a letter, found {len(cells)} cells"
             )
             question, *options, answer = (cell.strip() for cell in cells)
             require(bool(question), f"{where}: the question is empty")
-            require(answer in LETTERS, f"{where}: the answer must be A, B, C or D, not '{answer}'")
+            require(answer.upper() in LETTERS, f"{where}: the answer must be A, B, C or D, not '{answer}'")
             lines = [question, *(f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True))]
-            examples.append(Example("\n".join(lines), answer, instruction=CHOOSE_LETTER, origin=where))
+            examples.append(Example("\n".join(lines), answer.upper(), instruction=CHOOSE_LETTER, origin=where))
     return examples
 
 
@@ -111,7 +112,8 @@ def read_agieval(source: Source) -> list[Example]:
         with expecting(where, "a `question` with `options` and a `label`, or with an `answer`"):
             options, answer = row.get("options") or [], row.get("label") or row["answer"]
             if not options or len(answer) == 1:
-                prompt = "\n".join(filter(None, (row.get("passage"), row["question"], *options)))
+                require(bool(question := (row["question"] or "").strip()), f"{where}: the question is empty")
+                prompt = "\n".join(filter(None, (row.get("passage"), question, *options)))
                 instruction = CHOOSE_LETTER if options else ANSWER_ONLY
                 examples.append(Example(prompt, "".join(answer), instruction=instruction, origin=where))
     return examples

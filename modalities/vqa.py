@@ -39,9 +39,9 @@ def _example(where: str, question: Any, annotation: Any, image: Any, folder: Pat
         require(bool(annotation["answers"]), f"{where}: no answers; those of VQA's test split are not public")
         require(image is not None, f"{where}: no image")
         return Example(
-            question["question"],
+            question["question"].strip(),
             annotation.get("multiple_choice_answer") or "",
-            answers=[one["answer"] if isinstance(one, dict) else one for one in annotation["answers"]],
+            answers=[(one["answer"] if isinstance(one, dict) else one).strip() for one in annotation["answers"]],
             answer_type=annotation.get("answer_type") or "",
             image=media_path(where, image, folder),
             origin=where,

@@ -6,12 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from parsp_mm.errors import ParspError, require, unknown
 from parsp_mm.media.boxes import Box
 
 REQUESTS = ("short-answer", "box", "affordance")
 FILES = ("image", "audio", "heatmap")
+
+
+def composed(text: str) -> str:
+    """macOS stores an accent as a character of its own, which would make two labels of one."""
+    return normalize("NFC", text)
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,11 @@ class Example:
         for name in ("prompt", "answer", "instruction"):
             value = getattr(self, name)
             require(isinstance(value, str), f"an Example's {name} must be text, not {value!r}")
+            object.__setattr__(self, name, composed(value))
         for name in ("choices", "answers"):
             value = getattr(self, name)
             require(not isinstance(value, str), f"{name} must be a list, not {value!r}")
-            object.__setattr__(self, name, tuple(value))
+            object.__setattr__(self, name, tuple(composed(str(one)) for one in value))
         for name, count in (("box", 4), ("point", 2)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _numbers(name, value, count))

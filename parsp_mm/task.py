@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import mode
 from typing import Any, Literal
 
-from parsp_mm.data import FILES, Example, Source
+from parsp_mm.data import FILES, Example, Source, composed
 from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.hashing import digest, sample
 from parsp_mm.locations import Location
@@ -145,9 +145,9 @@ class Task:
         """From the train rows, so that every split has the same."""
         known = {row.answer for row in self._all_rows("train" if self.train else "test")}
         if not isinstance(self.classes, str):
-            for name in self.classes:
+            for name in (names := [composed(name) for name in self.classes]):
                 require(name in known, f"task '{self.name}': {unknown('class', name, known)}")
-            return set(self.classes)
+            return set(names)
         number, count = map(int, self.classes.split("/"))
         require(count <= len(known), f"task '{self.name}': {len(known)} classes do not make {count} groups")
         # Numbered classes in their numbers' order.

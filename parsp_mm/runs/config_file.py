@@ -86,7 +86,7 @@ def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
 def _read_extending(path: Path, waiting: tuple[Path, ...]) -> dict[str, Any]:
     require(path not in waiting, f"extends: {path.name} extends itself")
     require(path.stat().st_size <= MAX_BYTES, f"{path.name} is over {MAX_BYTES // 2**20} MiB; is it a data file?")
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    text = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup
     raw: dict[str, Any] = _expand(_parse(text or ""))
     require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
     if isinstance(raw.get("method"), str):

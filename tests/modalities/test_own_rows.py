@@ -1,5 +1,6 @@
 import csv
 import json
+from unicodedata import normalize
 
 import datasets
 import pyarrow
@@ -27,12 +28,14 @@ SAME_ROWS = {
     "title.csv": f"My rows,\n\n{CSV},\n\n".encode(),
     "spaces.csv": CSV.replace("prompt,answer", " Prompt , ANSWER ").encode(),
     "other-names.csv": CSV.replace("prompt,answer", "question,label").encode(),
+    "macos.csv": normalize("NFD", CSV).encode(),
     "plain.jsonl": JSONL.encode(),
     "numbers.jsonl": JSONL.replace('"1.0"', "1.0").replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "array.jsonl": json.dumps(ROWS, indent=2).encode(),
     "lines.json": JSONL.encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
     "chats.jsonl": "\n".join(map(json.dumps, CHATS)).encode(),
+    "roles.jsonl": "\n".join(map(json.dumps, CHATS)).replace('"user"', '"User "').encode(),
 }
 FAULTS = {
     "syntax.jsonl": (JSONL + '{"prompt": }', "line 6: not valid JSON"),
@@ -43,6 +46,7 @@ FAULTS = {
     "deep.json": ("[" * 100_000, "nested too deeply"),
     "ambiguous.csv": ("question,text,answer\na,b,c", "question and text could each be the prompt"),
     "columns.csv": ("a;b\n1;2", r"line 1: no column 'prompt' \(found 'a', 'b'\)"),
+    "clips.csv": ("audio\na.wav", "line 1: no column 'answer'"),
     "twice.csv": ("prompt,answer,answer\na,b,c", "two columns have the same name"),
     "unquoted.csv": (CSV + "a, b,c", "line 8: 3 cells under 2 columns"),
     "unclosed.csv": (CSV + 'a,"b\nc,d', "line 8: a quotation mark is not closed"),
@@ -81,7 +85,16 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.mktemp("csv") / "rows.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("prompt", "answer"), *rows])
-    assert pairs(path) == rows
+    assert pairs(path) == [tuple(normalize("NFC", text) for text in row) for row in rows]
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("NFC", "NFD"), ("NFD", "NFC"), ("NFD", "NFD")])
+def test_an_accent_is_the_same_however_it_is_stored(on_disk, in_table, tmp_path):
+    (folder := tmp_path / "pictures" / normalize(on_disk, "café")).mkdir(parents=True)
+    Image.new("RGB", (4, 4)).save(folder / "a.png")
+    (tmp_path / "rows.csv").write_text(normalize(in_table, "image,answer\npictures/café/a.png,café\n"), "utf-8")
+    by_folder = pairs(folder.parent, format="label-folders", classes=[normalize(in_table, "café")])
+    assert pairs(tmp_path / "rows.csv") == by_folder == [("", "café")]
 
 
 def test_parquet(tmp_path):

@@ -35,6 +35,23 @@ def test_mmlu_by_file_folder_and_subject(tmp_path):
         read(tmp_path, "mmlu", subjects=["arts"])
 
 
+@pytest.mark.parametrize("text", ["One, two?;1;2;3;4;B", "One, two?\t1\t2\t3\t4\tb", '"One, two?",1,2,3,4,B,'])
+def test_mmlu_as_a_spreadsheet_saves_it(text, tmp_path):
+    (tmp_path / "sums.csv").write_text(text)
+    (row,) = read(tmp_path, "mmlu")
+    assert (row.prompt, row.answer) == ("One, two?\nA. 1\nB. 2\nC. 3\nD. 4", "B")
+
+
+@pytest.mark.parametrize(
+    ("layout", "text", "message"),
+    [("agieval", '{"question": null, "answer": "1"}', "line 1: the question is empty"), ("vqa", "", "file is empty")],
+)
+def test_what_is_empty_is_named(layout, text, message, tmp_path):
+    (tmp_path / "rows.json").write_text(text)
+    with pytest.raises(ParspError, match=message):
+        read(tmp_path / "rows.json", layout)
+
+
 def test_the_real_files_are_read_whole(real_data):
     files = list(real_data.glob("text/cl_benchmark/*/*/test.json"))
     assert files
