@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,19 @@ class Lens:
 
     def logits(self, residual: Tensor) -> Tensor:
         return self.finish(self.project(residual), self.norm.inverse_rms(residual))
+
+    def gradient(self, residual: Tensor, targets: Tensor) -> Tensor:
+        """Of each position's log-probability of its target."""
+        with torch.enable_grad():
+            residual = residual.detach().requires_grad_()
+            if self.cap is not None or residual.device.type != "cpu":
+                gain = -cross_entropy(self.logits(residual), targets, reduction="sum")
+            else:
+                normed = self.norm.centre(residual) * self.norm.gain * self.norm.inverse_rms(residual)
+                gain = self.scale * (normed * (self.head[targets] - self._expected_row(normed.detach()))).sum()
+            return torch.autograd.grad(gain, residual)[0]
+
+    def _expected_row(self, normed: Tensor) -> Tensor:
+        """`softmax(logits) @ head` is attention over the head's rows, whose fused kernel never stores the logits."""
+        head, offset = self.head[None, None], self.scale * self.offset[None, None, None]
+        return scaled_dot_product_attention(normed[None, None], head, head, attn_mask=offset, scale=self.scale)[0, 0]

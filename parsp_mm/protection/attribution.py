@@ -86,12 +86,8 @@ class Attribution:
     def _first_order(self, block: Block) -> Tensor:
         """[positions, channels]"""
         writes = self._writes(block)
-        gradients: list[Tensor] = []
-        for part in torch.arange(len(self.targets)).split(POSITIONS_PER_GRADIENT):
-            with torch.enable_grad():
-                residual = writes.residual[part].requires_grad_()
-                log_probability = -cross_entropy(self.lens.logits(residual), self.targets[part], reduction="sum")
-                gradients += torch.autograd.grad(log_probability, residual)
+        parts = torch.arange(len(self.targets)).split(POSITIONS_PER_GRADIENT)
+        gradients = [self.lens.gradient(writes.residual[part], self.targets[part]) for part in parts]
         return (torch.cat(gradients) @ writes.directions.T) * writes.activations
 
     @torch.no_grad()

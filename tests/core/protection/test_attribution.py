@@ -4,6 +4,7 @@ import torch
 import tiny
 from parsp_mm import Example
 from parsp_mm.backbone.batches import Encoded
+from parsp_mm.backbone.lens import Lens
 from parsp_mm.protection.attribution import Attribution, scored_targets
 from parsp_mm.protection.region import attributed_region
 
@@ -65,6 +66,22 @@ def test_the_screen_is_the_limit_of_the_exact_score_for_small_units():
     attribution = Attribution.measure(adapter, tiny.encoded(adapter))
     exact = attribution.exact(block, range(block.units))
     assert (attribution.screen(block) - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("norm", "cap"), [(torch.nn.RMSNorm, None), (torch.nn.LayerNorm, None), (torch.nn.RMSNorm, 2.0)]
+)
+def test_the_lens_gives_the_gradient_of_plain_autograd(norm, cap):
+    torch.manual_seed(0)
+    norm, head = norm(16, eps=1e-5), torch.nn.Linear(16, 700)
+    for weight in norm.parameters():
+        torch.nn.init.normal_(weight)
+    residual, targets = torch.randn(9, 16, requires_grad=True), torch.randint(700, (9,))
+    logits = 3 * head(norm(residual))
+    chances = (cap * torch.tanh(logits / cap) if cap else logits).log_softmax(1)[range(9), targets]
+    (expected,) = torch.autograd.grad(chances.sum(), residual)
+    found = Lens.build(norm, head, 3.0, cap).gradient(residual, targets)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_rescoring_near_the_cut_gives_the_exact_units():
