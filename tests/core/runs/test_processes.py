@@ -1,6 +1,7 @@
 """Two CPU processes against one."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -46,8 +47,10 @@ cli.main()
 def test_two_processes_give_what_one_gives_and_one_finishes_after_a_rank_dies(parsp, config, tmp_path):
     """The second rank is killed in the last run of the grid, in the middle of its second task."""
     (script := tmp_path / "launched.py").write_text(LAUNCHED)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", "2", script, "run", config, "--out", tmp_path / "two", *OPTIONS]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free.getsockname()[1])]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", *address]
+    command = [*launcher, script, "run", config, "--out", tmp_path / "two", *OPTIONS]
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=240, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     )
