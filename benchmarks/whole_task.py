@@ -14,7 +14,7 @@ from .harness import MODEL, Figures, Results, alone, dbpedia, encoded, timed
 ROWS, EPOCHS, BATCH_SIZE, RATE = 500, 3, 8, 1e-3
 OURS: dict[str, Figures] = {
     "parsp": {"name": "parsp"},
-    "parsp, depth_cost 0.3": {"name": "parsp", "depth_cost": 0.3},
+    "parsp, depth_cost 1": {"name": "parsp", "depth_cost": 1.0},
     "our lora": {"name": "lora"},
 }
 
@@ -49,7 +49,8 @@ def _ours(method: Figures, rows: int, shared_prefix: bool) -> Figures:
     general: list[Example] = teacher_of(learner).adapter.general_examples()
     learner.protect(Task("general", general))
     seconds, _ = timed(lambda: learner.learn(replace(task, test=None)))
-    return {"seconds": seconds, "accuracy": learner.evaluate(task)}
+    lowest = min((int(key.partition(".")[0]) for key in teacher_of(learner).record.tasks[0].region or ()), default=0)
+    return {"seconds": seconds, "accuracy": learner.evaluate(task), "lowest layer": lowest}
 
 
 def _peer(rows: int, shared_prefix: bool) -> Figures:
