@@ -14,6 +14,7 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "task-no-prefix": whole_task.without_shared_prefix,
     "step": parts.training_step,
     "attribution": parts.attribution,
+    "selection": parts.selection,
     "evaluation": parts.evaluation,
     "rounding": parts.rounding,
     "encoder": scale.second_look,

@@ -85,7 +85,7 @@ def attribution(rows: int = 256) -> Results:
     some = encoded(adapter, dbpedia(rows))
     passing, measured = timed(lambda: Attribution.measure(adapter, some))
     screening, _ = timed(lambda: [measured.screen(block) for block in adapter.blocks])
-    choosing, region = timed(lambda: attributed_region(adapter, measured, SPARSITY, exact=False))
+    choosing, _ = timed(lambda: attributed_region(adapter, measured, SPARSITY, exact=False))
     few = Attribution.measure(adapter, some[:NAIVE_ROWS])
     naive, _ = timed(lambda: [_naive_scores(adapter, few, block) for block in adapter.blocks])
     forward, _ = timed(lambda: _plain_forward(adapter, some))
@@ -94,9 +94,13 @@ def attribution(rows: int = 256) -> Results:
         "times faster": (passing + naive * rows / NAIVE_ROWS) / (passing + choosing),
         "the screen, in plain forward passes": (passing + screening) / forward,
     }
-    exact = attributed_region(adapter, measured, SPARSITY, exact=True)
+
+
+def selection(rows: int = 256) -> Results:
+    measured = Attribution.measure(adapter := plain_adapter(), encoded(adapter, dbpedia(rows)))
+    region, exact = (attributed_region(adapter, measured, SPARSITY, exact=flag) for flag in (False, True))
     same = sum(len(set(units) & set(region.get(key, ()))) for key, units in exact.items())
-    yield {"share of the exact selection": same / sum(map(len, exact.values()))}
+    yield {"rows": rows, "share of the exact selection": same / sum(map(len, exact.values()))}
 
 
 def evaluation(rows: int = 96) -> Results:

@@ -63,10 +63,10 @@ class Lens:
         """The linear part: all but the division by the vector's length, and what follows it."""
         return (self.norm.centre(vectors) * self.norm.gain) @ self.head.T
 
-    def finish(self, projected: Tensor, inverse_rms: Tensor) -> Tensor:
-        logits = torch.addcmul(self.offset, projected, inverse_rms)
+    def finish(self, projected: Tensor, inverse_rms: Tensor, out: Tensor | None = None) -> Tensor:
+        logits = torch.addcmul(self.offset, projected, inverse_rms, out=out)
         if self.scale != 1:
-            logits = logits * self.scale
+            logits *= self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
     def logits(self, residual: Tensor) -> Tensor:

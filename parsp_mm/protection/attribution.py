@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from parsp_mm import ranks
 from parsp_mm.backbone.adapter import Adapter
@@ -95,24 +94,30 @@ class Attribution:
         """Eq. 3 itself. The head is applied once to the residual and once to each direction, not to each sum."""
         lens, writes = self.lens, self._writes(block)
         projected = lens.project(writes.residual)
-        before = self._log_probabilities(projected, lens.norm.inverse_rms(writes.residual), slice(None))
         step = max(1, LOGITS_PER_CHUNK.get(projected.device.type, LOGITS_PER_CHUNK_ELSEWHERE) // projected.shape[1])
-        parts = [slice(start, start + step) for start in range(0, len(projected), step)]
+        # Fresh memory for each chunk would cost several times its arithmetic.
+        buffers = projected.new_empty(2, min(step, len(projected)), projected.shape[1])
+
+        def log_probabilities(activations: Tensor, directions: Tensor, own_projected: Tensor) -> Tensor:
+            inverse_rms = lens.norm.inverse_rms(torch.addmm(writes.residual, activations, directions))
+            add = torch.addcmul if len(directions) == 1 else torch.addmm
+            found = []
+            for at in (slice(start, start + step) for start in range(0, len(projected), step)):
+                logits, chances = buffers[:, : len(projected[at])]
+                add(projected[at], activations[at], own_projected, out=logits)
+                torch.log_softmax(lens.finish(logits, inverse_rms[at], out=logits), dim=1, out=chances)
+                found.append(chances.gather(1, self.targets[at, None]))
+            return torch.cat(found).flatten()
+
+        # With no channel added.
+        before = log_probabilities(writes.activations[:, :0], writes.directions[:0], projected[:0])
         gains = []
         for some in torch.tensor(units).split(max(1, UNITS_PER_PROJECTION // block.unit_width)):
             channels = block.columns_of(some.tolist()).view(len(some), -1)
             for own, own_projected in zip(channels, lens.project(writes.directions[channels]), strict=True):
-                activations = writes.activations[:, own]
-                inverse_rms = lens.norm.inverse_rms(torch.addmm(writes.residual, activations, writes.directions[own]))
-                after = [
-                    self._log_probabilities(projected[at].addmm(activations[at], own_projected), inverse_rms[at], at)
-                    for at in parts
-                ]
-                gains.append(torch.cat(after) - before)
+                after = log_probabilities(writes.activations[:, own], writes.directions[own], own_projected)
+                gains.append(after - before)
         return gains
-
-    def _log_probabilities(self, projected: Tensor, inverse_rms: Tensor, part: slice) -> Tensor:
-        return -cross_entropy(self.lens.finish(projected, inverse_rms), self.targets[part], reduction="none")
 
     def _writes(self, block: Block) -> Writes:
         return unit_writes(block, self.activations, self.targets.device)
