@@ -1,4 +1,4 @@
-"""Run folders of earlier formats and a program over the first public API. Neither may ever need a change."""
+"""Run folders of every format and a program over the first public API. Neither may ever need a change."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ STORED = Path(__file__).with_name("format-1")
 MODEL = STORED / "model"
 
 
-@pytest.fixture(params=["format-1", "format-2"])
+@pytest.fixture(params=["format-1", "format-2", "format-3"])
 def run(request, tmp_path, no_figures):
     return shutil.copytree(STORED.with_name(request.param) / "run", tmp_path / "run")
 
