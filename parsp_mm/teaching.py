@@ -240,6 +240,8 @@ class Teacher:
         metric = metrics.get(task.metric)
         if repeated := task.test_rows_in_train():
             notice(f"{task.name}: {repeated} of {len(task.rows('test'))} test rows also occur in its train rows")
+        if task.metric == "accuracy" and not all(row.answer for row in task.rows("test")):
+            notice(f"Warning: {task.name} has places for answers, which accuracy scores as 0; set metric: grounding")
         return {
             "test_rows_in_train": repeated,
             "settings": task.to_dict(),

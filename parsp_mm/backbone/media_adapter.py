@@ -112,7 +112,7 @@ class MediaAdapter(Adapter, ABC):
         own = ranks.share(list(media.values()))
         missing = [medium for medium in own if not has_features(self._key(medium))]
         if own:
-            notice(f"  {len(own)} {self.medium} files: {len(own) - len(missing)} cached, {len(missing)} to encode")
+            notice(f"  {self.medium} files: {len(own) - len(missing)} cached, {len(missing)} to encode")
         for medium in progress(missing, "encoding"):
             self.features(medium)
         self._prepared.update(media)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from parsp_mm.data import Example
 from parsp_mm.errors import require
 from parsp_mm.runs.files import write_text
 from parsp_mm.task import Task
@@ -31,13 +32,22 @@ def write_starter(template: str, files: Sequence[Path], out: Path) -> None:
         rows = task.rows("train")
         media |= {kind for kind in ("image", "audio") for row in rows if getattr(row, kind)}
         paths = [Path(os.path.relpath(part, out.parent)).as_posix() for part in parts]
-        keys = {"name": name, "train": paths[0], "test": paths[1], **folder}
+        keys = {"name": name, "train": paths[0], "test": paths[1], **folder, **_metric_for(rows)}
         listed = "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items())
         lines.append(f"  # {len(rows)} rows to train on, {len(task.rows('test'))} to score.\n  - {listed}")
     require(len(media) < 2, "these files hold both pictures and sounds, and no supported model takes both")
     # The template has a section for each kind of row, and then the rest.
     sections = dict(part.split("\n", 1) for part in template.split("#: ")[1:])
     write_text(out, sections[media.pop() if media else "text"] + sections["all"] + "\n".join(lines) + "\n")
+
+
+def _metric_for(rows: Sequence[Example]) -> dict[str, str]:
+    """Only where exact match would be wrong."""
+    if all(row.has_place and not row.answer for row in rows):
+        if any(row.heatmap for row in rows):
+            return {"metric": "affordance"}
+        return {"metric": "grounding" if all(row.box for row in rows) else "nll"}
+    return {"metric": "vqa"} if all(row.image and row.answers for row in rows) else {}
 
 
 def _task_name(file: Path) -> str:

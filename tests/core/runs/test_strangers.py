@@ -15,6 +15,7 @@ from PIL import Image
 
 import tiny
 import tiny_classifiers
+import tiny_media
 from parsp_mm import Example, Learner, ParspError, Prediction, Task, registry
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.grid import plan_runs
@@ -42,6 +43,23 @@ def test_init_chooses_a_model_that_sees(parsp, tmp_path):
     (tmp_path / "train.json").write_text(json.dumps(rows))
     assert parsp("init", tmp_path / "train.json", "--out", tmp_path / "my.yaml").status == 0
     assert "VLM" in plan_runs(str(tmp_path / "my.yaml"))[0].config.model
+
+
+@pytest.mark.parametrize(
+    ("truth", "metric"),
+    [({"box": [1, 1, 5, 5]}, "grounding"), ({"answers": ["red", "pink"]}, "vqa"), ({"answer": "red"}, "accuracy")],
+)
+def test_init_chooses_a_metric_that_fits_the_rows(parsp, tmp_path, truth, metric):
+    rows = [{"image": str(row.image), "prompt": "it", **truth} for row in tiny_classifiers.examples("warm", 10)]
+    (tmp_path / "train.json").write_text(json.dumps(rows))
+    assert parsp("init", tmp_path / "train.json", "--out", tmp_path / "my.yaml").status == 0
+    assert plan_runs(str(tmp_path / "my.yaml"))[0].config.tasks[0].metric == metric
+
+
+def test_places_under_exact_match_get_a_warning(capsys):
+    row = Example("it", image=tiny_classifiers.examples("warm", 1)[0].image, box=(1, 1, 5, 5))
+    Learner(tiny_media.model("idefics3"), tiny_media.processor("idefics3")).protect(Task("boxes", test=[row]))
+    assert "set metric: grounding" in capsys.readouterr().err
 
 
 CAPPED = """
