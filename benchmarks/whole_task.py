@@ -12,24 +12,21 @@ from parsp_mm.runs.scratch import Scratch
 from .harness import MODEL, Figures, Results, alone, dbpedia, encoded, timed
 
 ROWS, EPOCHS, BATCH_SIZE, RATE = 500, 3, 8, 1e-3
-OURS: dict[str, Figures] = {
-    "parsp": {"name": "parsp"},
-    "parsp, depth_cost 1": {"name": "parsp", "depth_cost": 1.0},
-    "our lora": {"name": "lora"},
-}
+OURS: dict[str, Figures] = {"parsp": {"name": "parsp"}, "our lora": {"name": "lora"}}
+SHALLOW: dict[str, Figures] = {"parsp, depth_cost 1": {"name": "parsp", "depth_cost": 1.0}}
 
 
 def with_shared_prefix(rows: int = ROWS) -> Results:
-    return _against_peer(rows, True)
+    return _against_peer(OURS | SHALLOW, rows, True)
 
 
 def without_shared_prefix(rows: int = ROWS) -> Results:
-    return _against_peer(rows, False)
+    return _against_peer(OURS, rows, False)
 
 
-def _against_peer(rows: int, shared_prefix: bool) -> Results:
+def _against_peer(contenders: dict[str, Figures], rows: int, shared_prefix: bool) -> Results:
     yield (peer := {"contender": "peft + Trainer", "rows": rows, **alone(_peer, rows, shared_prefix)})
-    for name, method in OURS.items():
+    for name, method in contenders.items():
         found = alone(_ours, method, rows, shared_prefix)
         yield {"contender": name, **found, "times faster": peer["seconds"] / found["seconds"]}
 
