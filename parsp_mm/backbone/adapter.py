@@ -256,8 +256,7 @@ class Adapter:
             if len(rows) > 1:
                 return [text for row in rows for text in self.answer([row], max_new_tokens)]
             max_new_tokens = self._context - longest + 1
-        reach = max(longest + max_new_tokens, *(row.length for row in rows))
-        decode = decode_from_drafts if self._can_share(reach) else decode_plainly
+        decode = decode_from_drafts if self._can_share(longest + max_new_tokens) else decode_plainly
         return [self.prompter.decode(tokens) for tokens in decode(self, rows, max_new_tokens)]
 
     @contextmanager

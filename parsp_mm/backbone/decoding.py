@@ -60,7 +60,7 @@ def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) 
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
     tree = adapter.shared_tree or TokenTree(adapter.device, past={})
     answers: list[list[int]] = [[] for _ in rows]
-    drafts = {index: row.targets[:-1][:LONGEST_DRAFT] for index, row in enumerate(rows)}
+    drafts = {index: _draft([], [row], limit) for index, row in enumerate(rows)}
     with tree_attention(adapter.config):
         while drafts:
             counts = [len(draft) + 1 for draft in drafts.values()]
@@ -69,11 +69,18 @@ def decode_from_drafts(adapter: "Adapter", rows: Sequence[Encoded], limit: int) 
             wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
             choices = adapter.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
             drafts = {
-                index: ()
+                index: _draft(answers[index], rows, limit)
                 for (index, draft), chosen in zip(drafts.items(), choices, strict=True)
                 if _accept(answers[index], chosen.tolist(), draft, adapter.prompter.stop_tokens, limit)
             }
     return answers
+
+
+def _draft(answer: list[int], rows: Sequence[Encoded], limit: int) -> tuple[int, ...]:
+    """The rest of a true answer that begins like this one: a wrong label is usually another row's right one."""
+    begun = tuple(answer)
+    fitting = (row.targets[len(begun) : -1] for row in rows if row.targets[: len(begun)] == begun)
+    return next(fitting, ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
 
 
 def _accept(answer: list[int], chosen: list[int], draft: Sequence[int], stops: list[int], limit: int) -> bool:

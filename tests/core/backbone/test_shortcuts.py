@@ -83,6 +83,21 @@ def test_answers_are_greedy_whatever_the_draft_and_the_shipped_settings(family, 
     assert adapter.answer(rows, 6) == expected
 
 
+@torch.no_grad()
+def test_a_miss_that_is_another_rows_answer_takes_one_more_pass_and_stays_in_the_context():
+    adapter = tiny.adapter("gpt2", max_position_embeddings=16)
+    missed = Encoded((7,) * 12, (9, 2))
+    greedy = plain_answer(adapter, missed, 4)
+    other = Encoded((8,), (*greedy, *[9] * 8, 2))
+    assert len(greedy) == 4 and greedy[0] != 9 and adapter._can_share(16)
+    lengths = []
+    adapter.model.register_forward_pre_hook(
+        lambda _, __, inputs: lengths.append(int(inputs["position_ids"].max()) + 1), with_kwargs=True
+    )
+    assert adapter.answer([missed, other], 4)[0] == adapter.prompter.decode(greedy)
+    assert [length for length in lengths if length > 12] == [13, 15]
+
+
 def test_decoding_stops_at_the_end_of_the_models_context():
     adapter = tiny.adapter("gpt2", max_position_embeddings=16)
     long, short = Encoded((7,) * 15, (2,)), Encoded((7,), (2,))
