@@ -105,7 +105,8 @@ def _differences_table(groups: Groups, against: str) -> Table:
     rows: list[list[Cell]] = []
     for name in (name for name in groups if name != against):
         if found := paired_difference(groups[name], groups[against]):
-            rows.append([name, found.pairs, found.mean, *found.over_rows, *(found.over_runs or (None, None))])
+            bounds = [bound for one in (found.over_rows, found.over_runs) for bound in one or (None, None)]
+            rows.append([name, found.pairs, found.mean, *bounds])
         else:
             rows.append([name, 0, *[None] * 5])
     return Table("differences", columns, rows)

@@ -56,8 +56,8 @@ def mean_and_spread(values: Iterable[float | None]) -> tuple[float | None, float
 class Difference:
     pairs: int
     mean: float
-    over_rows: Interval
-    """What other test rows might give for these very models."""
+    over_rows: Interval | None
+    """What other test rows might give for these very models; None if a task has one row, picture or clip."""
     over_runs: Interval | None
     """What other seeds or orders might give; None for a single pair."""
 
@@ -99,6 +99,9 @@ def _resampled_gaps(pairs: Sequence[Sequence[Scored]], generator: np.random.Gene
     """Every run gets the same draws. Rows on one picture or clip are drawn together, since they are not independent."""
     media = [row.get("image") or row.get("audio") or index for index, row in enumerate(pairs[0][0])]
     units = {medium: number for number, medium in enumerate(dict.fromkeys(media))}
+    if len(units) == 1:
+        # Every draw would be the same, and look like certainty.
+        return np.full(RESAMPLES, np.nan)
     draws = generator.multinomial(len(units), np.full(len(units), 1 / len(units)), size=RESAMPLES).T
     draws = draws[[units[medium] for medium in media]]
     # [pair, side, row]
@@ -109,6 +112,8 @@ def _resampled_gaps(pairs: Sequence[Sequence[Scored]], generator: np.random.Gene
     return (means[:, 0] - means[:, 1]).mean(axis=0)
 
 
-def _interval(resampled: Any) -> Interval:
+def _interval(resampled: Any) -> Interval | None:
+    if np.isnan(resampled).any():
+        return None
     low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)

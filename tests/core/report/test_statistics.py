@@ -31,6 +31,11 @@ def test_intervals_match_the_textbook_ones(finished):
     assert found.over_rows == pytest.approx((found.mean - margin, found.mean + margin), abs=0.1 * margin)
 
 
+def test_a_single_row_gives_no_interval(finished):
+    found = paired_difference(*([with_scores(finished, 0, np.full((2, 1), score))] for score in (100.0, 0.0)))
+    assert (found.mean, found.over_rows) == (100, None)
+
+
 def test_rows_are_paired_and_runs_with_other_test_rows_are_not(finished):
     scores = 100.0 * (np.random.default_rng(0).random((2, 50)) < 0.5)
     first, second = with_scores(finished, 0, scores), with_scores(finished, 0, scores)
