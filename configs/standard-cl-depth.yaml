@@ -1,0 +1,5 @@
+# The stream of standard-cl-methods with a cost on depth, to set beside that grid's parsp.
+extends: standard-cl-methods
+grid:
+  methods:
+    - {label: parsp-shallow, depth_cost: 1}
