@@ -23,6 +23,7 @@ from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.registry import metrics
+from parsp_mm.runs.config import Scoring
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry, Learned, apart_file, heads_file, update_file, versions
 from parsp_mm.runs.replay import keep_in_reservoir, keep_share, kept_tasks
@@ -102,9 +103,9 @@ class Teacher:
         with self.adapter.evaluating(), self.method.answering(self.adapter, kept_apart):
             yield
 
-    def learn(self, task: Task, *, score_earlier: bool = True) -> None:
+    def learn(self, task: Task, *, scoring: Scoring = "all") -> None:
         settings = Training(**self.record.setup.training)
-        with self.attempt(task, score_earlier=score_earlier) as attempt:
+        with self.attempt(task, scoring=scoring) as attempt:
             attempt.lr = task.lr or self.method.learning_rate(self.adapter)
             notice(f"  learning rate {attempt.lr:g}, {sum(p.numel() for p in attempt.parameters):,} trained weights")
             old = [row for kept in kept_tasks(self.run) for row in self._encode(kept, "train")]
@@ -124,7 +125,7 @@ class Teacher:
             attempt.history = trainer.train(attempt.parameters, rows, self._encode(task, "validation"))
 
     @contextmanager
-    def attempt(self, task: Task, *, score_earlier: bool = True) -> Iterator[Attempt]:
+    def attempt(self, task: Task, *, scoring: Scoring = "all") -> Iterator[Attempt]:
         """The update is attached inside the block. If the block ends well, the task becomes part of the run."""
         require(bool(task.rows("train")), f"task '{task.name}' has no train rows")
         description = self._describe(task)
@@ -154,7 +155,7 @@ class Teacher:
                     attempt.heads = update.trained_heads() if isinstance(update, WithHeads) else None
             finally:
                 self._is_training = False
-        self._conclude(task, description, attempt, deltas, score_earlier)
+        self._conclude(task, description, attempt, deltas, scoring)
 
     def require_idle(self) -> None:
         require(not self._is_training, "a task is in training; leave the `constrained` block first")
@@ -168,7 +169,7 @@ class Teacher:
         )
 
     def _conclude(
-        self, task: Task, description: dict[str, Any], attempt: Attempt, deltas: dict[str, Delta], score_earlier: bool
+        self, task: Task, description: dict[str, Any], attempt: Attempt, deltas: dict[str, Delta], scoring: Scoring
     ) -> None:
         self.require_untouched()
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
@@ -196,9 +197,10 @@ class Teacher:
             scratch = self.workspace.work.within(entry.fingerprint, entry)
             memory = self._remember(task, scratch)
             self.scorer.known[task.name] = task
-            due = [*(self.record.tasks if score_earlier else []), entry, *self.record.anchors]
+            earlier = self.record.tasks if scoring == "all" else []
+            anchors = [] if scoring == "minimal" else self.record.anchors
             with self.method.answering(self.adapter, attempt.kept_apart):
-                scored = self.scorer.score_again(due, self.workspace, scratch)
+                scored = self.scorer.score_again([*earlier, entry, *anchors], self.workspace, scratch)
         self.record.tasks.append(entry)
         self.record.scores.append({})
         self.record.predictions.append({})

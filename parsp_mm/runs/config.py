@@ -14,6 +14,8 @@ from parsp_mm.runs.record import without_secrets
 from parsp_mm.task import SPLITS, Task, as_locations
 
 T = TypeVar("T")
+Scoring = Literal["all", "ends", "minimal"]
+"""What is scored beside a task just learned: earlier tasks and anchors, anchors alone, or nothing."""
 
 # They change where or how a run is computed, not what it gives.
 FREE_TO_CHANGE = ("device", "training.log_with", "training.gradient_checkpointing")
@@ -64,8 +66,8 @@ class Config:
     join: Any = None
     """Makes `model` listen."""
     zero_shot: bool = True
-    scoring: Literal["all", "ends"] = "all"
-    """`ends`: each task when it is learned and after the last one, which is all that AP, FP and Forget need."""
+    scoring: Scoring = "all"
+    """After the last task everything is scored, which with each task's own score is all that AP and FP need."""
     notes: str | None = None
     """Printed under the closing table."""
 

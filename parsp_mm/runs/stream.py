@@ -114,7 +114,7 @@ def _teach(teacher: Teacher, config: Config, out: Path) -> None:
             teacher.score_zero_shot(task)
             commit()
     for task in config.tasks[teacher.stage :]:
-        teacher.learn(task, score_earlier=config.scoring == "all" or task is config.tasks[-1])
+        teacher.learn(task, scoring="all" if task is config.tasks[-1] else config.scoring)
         commit()
 
 

@@ -116,11 +116,15 @@ def test_a_nan_loss_stops_the_run_and_leaves_the_last_task_intact(parsp, config,
 
 def test_scoring_only_the_ends_gives_the_same_summaries(parsp, config, tmp_path):
     config.write_text(config.read_text() + "  - {name: sizes, train: sizes.jsonl, test: sizes-test.jsonl}\n")
-    for scoring in ("all", "ends"):
+    for scoring in ("all", "ends", "minimal"):
         assert parsp("run", config, "--out", tmp_path / scoring, "--set", f"scoring={scoring}").status == 0
-    every, ends = results(tmp_path / "all"), results(tmp_path / "ends")
+    every, ends, minimal = (results(tmp_path / scoring) for scoring in ("all", "ends", "minimal"))
     assert ends["matrix"][1][0] is None
-    assert (ends["ap"], ends["fp"]) == (every["ap"], every["fp"])
+    assert (ends["ap"], ends["fp"], ends["anchors"]) == (every["ap"], every["fp"], every["anchors"])
+    assert minimal["matrix"] == ends["matrix"]
+    ((anchor, curve),) = every["anchors"].items()
+    assert minimal["anchors"] == {anchor: [curve[0], None, None, curve[-1]]}
+    assert parsp("compare", tmp_path / "all", tmp_path / "minimal", "--out", tmp_path / "both").status == 0
 
 
 def test_the_audit_passes_a_sound_run(parsp, finished):
