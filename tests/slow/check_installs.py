@@ -1,4 +1,4 @@
-"""Install what is committed into new environments, and run the demos elsewhere. About half an hour on two cores."""
+"""Install what is committed into new environments, and run the demos elsewhere. Over half an hour on two cores."""
 
 import json
 import os
@@ -13,13 +13,6 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if name not in ("PARSP_DATA", "PYTHONPATH", "OMP_NUM_THREADS")
 }
-FEW_ROWS = [
-    "training.epochs=1",
-    "zero_shot=false",
-    "task_defaults.max_train_rows=8",
-    "task_defaults.max_test_rows=4",
-    "method.memory_positions=64",
-]
 
 
 def call(*command, folder):
@@ -56,13 +49,8 @@ def test_init_writes_a_config_that_passes_a_dry_run(installed):
 
 @pytest.mark.parametrize("demo", ["demo", "demo-vision", "demo-speech"])
 def test_a_demo_runs_and_passes_its_audit(installed, demo):
-    """Whole from the wheel. The git URL installs the same files, so a few rows do there."""
-    is_whole = any(installed.glob("*.whl"))
-    shorter = [*FEW_ROWS, *(["join.epochs=1"] if demo == "demo-speech" else [])]
-    settings = [] if is_whole else [f"--set={setting}" for setting in shorter]
     started = time.perf_counter()
-    call("venv/bin/parsp", "run", demo, "--out", demo, *settings, folder=installed)
+    call("venv/bin/parsp", "run", demo, "--out", demo, folder=installed)
     print(f"\n{demo}: {time.perf_counter() - started:.0f} s")
     call("venv/bin/parsp", "audit", demo, folder=installed)
-    final = json.loads((installed / demo / "results.json").read_text())["fp"]
-    assert final > 50 if is_whole else 0 <= final <= 100
+    assert json.loads((installed / demo / "results.json").read_text())["fp"] > 50
