@@ -7,7 +7,14 @@ from matplotlib.figure import Figure
 from parsp_mm.errors import require, unknown
 from parsp_mm.report.figures import dumbbells, lines, panels
 from parsp_mm.report.section import Cell, Section, Table
-from parsp_mm.report.statistics import change_over_rows, group_runs, mean_and_spread, paired_difference, run_names
+from parsp_mm.report.statistics import (
+    Interval,
+    change_over_rows,
+    group_runs,
+    mean_and_spread,
+    paired_difference,
+    run_names,
+)
 from parsp_mm.report.summary import SUMMARIES, details_table, metric_of, scored_anchors, stage_names
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.results import averaged_tasks
@@ -45,13 +52,17 @@ def comparison_sections(runs: Sequence[RunFolder], against: str | None) -> list[
     return [*sections, Section("Tasks at the end", tables=[_tasks_table(runs), *_details_tables(runs)])]
 
 
+def _bounds(interval: Interval | None) -> tuple[Cell, Cell]:
+    return interval or (None, None)
+
+
 def _anchors_table(groups: Groups) -> Table:
     table = Table("anchors", ["anchor", "group", "before", "after", "change", "from", "to", "AP", "FP"], [])
     for anchor, title in _anchor_titles([run for group in groups.values() for run in group]).items():
         for name, group in groups.items():
             before, after = (mean_and_spread(run.record.scores[at].get(anchor) for run in group)[0] for at in (0, -1))
             if before is not None and after is not None:
-                interval = change_over_rows(group, anchor) or (None, None)
+                interval = _bounds(change_over_rows(group, anchor))
                 learned = (mean_and_spread(run.results[key] for run in group)[0] for key in ("ap", "fp"))
                 table.rows.append([title, name, before, after, after - before, *interval, *learned])
     return table
@@ -105,8 +116,7 @@ def _differences_table(groups: Groups, against: str) -> Table:
     rows: list[list[Cell]] = []
     for name in (name for name in groups if name != against):
         if found := paired_difference(groups[name], groups[against]):
-            bounds = [bound for one in (found.over_rows, found.over_runs) for bound in one or (None, None)]
-            rows.append([name, found.pairs, found.mean, *bounds])
+            rows.append([name, found.pairs, found.mean, *_bounds(found.over_rows), *_bounds(found.over_runs)])
         else:
             rows.append([name, 0, *[None] * 5])
     return Table("differences", columns, rows)
