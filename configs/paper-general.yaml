@@ -1,5 +1,6 @@
 # Tables 2 and 7: general ability before and after order 1, by accuracy and by loss, for a GPU. Prompts are zero-shot.
 extends: paper-standard-cl
+scoring: minimal
 anchors:
   - name: general
     format: mmlu

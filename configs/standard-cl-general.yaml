@@ -1,5 +1,6 @@
 # General ability before and after order 1, sized for two CPU cores.
 extends: standard-cl-methods
+scoring: minimal
 anchors:
   - name: general
     format: mmlu

@@ -30,5 +30,6 @@ grid:
     - {name: o-lora, lr: 3e-3}
     - {name: data, lr: 1e-3}
     - {name: data, lr: 3e-3}
+    - {name: osf, lr: 3e-5}
     - {name: osf, lr: 1e-4}
     - {name: osf, lr: 3e-4}

@@ -1,9 +1,10 @@
-# The stream of standard-cl-methods under the paper's rivals and peft's OSF, at their default rates but for o-lora's.
+# The stream of standard-cl-methods under the paper's rivals and peft's OSF, at the rates that standard-cl-rates chose.
 extends: standard-cl-methods
+scoring: minimal
 grid:
   methods:
-    - {label: lora+replay, name: lora, replay: 0.02}
+    - {label: lora+replay, name: lora, lr: 1e-3, replay: 0.02}
     - {label: o-lora, name: o-lora, lr: 3e-3}
-    - data
-    - {label: data+replay, name: data, replay: 0.02}
-    - osf
+    - {label: data, name: data, lr: 3e-3}
+    - {label: data+replay, name: data, lr: 3e-3, replay: 0.02}
+    - {label: osf, name: osf, lr: 1e-4}
