@@ -1,11 +1,26 @@
-# The ablations and the sparsity sweep, sized for two CPU cores.
-extends: standard-cl-methods
+# The random mask and the sparsity sweep, on the short stream of standard-cl-sources.
+# The other ablation, without the null space, is mask-only in standard-cl-methods.
+extends: standard-cl-sources
+scoring: minimal
+anchors:
+  - {name: general, format: mmlu, train: "${PARSP_DATA}/text/mmlu/val", max_train_rows: 32, max_text_tokens: 96}
+  - &mmlu
+    name: mmlu
+    format: mmlu
+    test: ${PARSP_DATA}/text/mmlu/test
+    metric: final-answer
+    max_new_tokens: 8
+    max_test_rows: 64
+    max_text_tokens: 48
+    options:
+      # Those of the paper's Table 7.
+      subjects: [global_facts, high_school_world_history, high_school_psychology, sociology,
+                 elementary_mathematics, high_school_biology, conceptual_physics]
+  - {<<: *mmlu, name: mmlu loss, metric: nll}
 grid:
   methods:
-    - {label: parsp}
-    - {label: random-mask, mask: random}
-    - {label: no-null-space, null_space: false}
-    - {label: no-anchor, protect_anchors: false}
-    - {label: sparsity-0.1%, sparsity: 0.001}
-    - {label: sparsity-1%, sparsity: 0.01}
-    - {label: sparsity-17%, sparsity: 0.17}
+    - &parsp {label: parsp, calibration_rows: 32, memory_rows: 64, memory_positions: 512}
+    - {<<: *parsp, label: random-mask, mask: random}
+    - {<<: *parsp, label: sparsity-0.1%, sparsity: 0.001}
+    - {<<: *parsp, label: sparsity-1%, sparsity: 0.01}
+    - {<<: *parsp, label: sparsity-17%, sparsity: 0.17}
