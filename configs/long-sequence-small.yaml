@@ -9,7 +9,6 @@ task_defaults: {max_train_rows: 192, max_validation_rows: 8, max_test_rows: 100,
 grid:
   methods:
     - {label: parsp, sparsity: 0.17, calibration_rows: 64, memory_rows: 96}
-    - {label: parsp-growing, sparsity: 0.17, calibration_rows: 64, memory_rows: 96, coverage_target: 0.93}
     - {label: lora+replay, name: lora, replay: 0.02}
   orders:
     order4: [mnli, cb, wic, copa, qqp, boolqa, rte, imdb, yelp, amazon, sst-2, dbpedia, agnews, multirc, yahoo]
