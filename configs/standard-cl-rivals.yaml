@@ -7,4 +7,4 @@ grid:
     - {label: o-lora, name: o-lora, lr: 3e-3}
     - {label: data, name: data, lr: 3e-3}
     - {label: data+replay, name: data, lr: 3e-3, replay: 0.02}
-    - {label: osf, name: osf, lr: 1e-4}
+    - {label: osf, name: osf, lr: 3e-5}

@@ -20,7 +20,7 @@ class Osf(Method):
     preserved_share: float = 0.5
     """Of a matrix's singular directions, the strongest first."""
 
-    reference_lr = 1e-4
+    reference_lr = 3e-5
     lr_exponent = 0.25
 
     def __post_init__(self) -> None:
