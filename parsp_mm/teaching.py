@@ -23,10 +23,10 @@ from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.registry import metrics
-from parsp_mm.runs.config import Scoring
 from parsp_mm.runs.folder import RunFolder
 from parsp_mm.runs.record import Entry, Learned, apart_file, heads_file, update_file, versions
 from parsp_mm.runs.replay import keep_in_reservoir, keep_share, kept_tasks
+from parsp_mm.runs.results import Scoring
 from parsp_mm.runs.scoring import Scored, Scorer
 from parsp_mm.runs.scratch import Scratch
 from parsp_mm.runs.snapshots import History

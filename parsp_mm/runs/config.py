@@ -11,11 +11,10 @@ from pydantic import TypeAdapter, ValidationError
 from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
 from parsp_mm.runs.record import without_secrets
+from parsp_mm.runs.results import Scoring
 from parsp_mm.task import SPLITS, Task, as_locations
 
 T = TypeVar("T")
-Scoring = Literal["all", "ends", "minimal"]
-"""What is scored beside a task just learned: earlier tasks and anchors, anchors alone, or nothing."""
 
 # They change where or how a run is computed, not what it gives.
 FREE_TO_CHANGE = ("device", "training.log_with", "training.gradient_checkpointing")

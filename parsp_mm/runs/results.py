@@ -1,9 +1,12 @@
 """The score matrix and its summaries, as `results.json` holds them."""
 
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from parsp_mm.runs.record import Learned, Record
+
+Scoring = Literal["all", "ends", "minimal"]
+"""What is scored beside a task just learned: earlier tasks and anchors, anchors alone, or nothing."""
 
 
 def averaged_tasks(record: Record) -> list[tuple[int, Learned]]:
