@@ -24,3 +24,6 @@ grid:
     - {<<: *parsp, label: sparsity-0.1%, sparsity: 0.001}
     - {<<: *parsp, label: sparsity-1%, sparsity: 0.01}
     - {<<: *parsp, label: sparsity-17%, sparsity: 0.17}
+    # Small regions need a higher rate: these are standard-cl-rates' choices.
+    - {<<: *parsp, label: sparsity-0.1% lr=1e-2, sparsity: 0.001, lr: 1e-2}
+    - {<<: *parsp, label: sparsity-1% lr=1e-2, sparsity: 0.01, lr: 1e-2}
