@@ -5,9 +5,21 @@ from typing import Any
 from torch import Tensor
 
 from parsp_mm import SpeechAdapter, register_adapter
-from parsp_mm.media.sounds import MAX_SECONDS, sample_count
+from parsp_mm.data.media.sounds import MAX_SECONDS, sample_count
+from parsp_mm.model.speech_adapter import Sounds
 
 from .flm_audio_model import MODEL_TYPE, FlmProcessor
+
+
+class _Codes(Sounds):
+    def count(self, path: str | Path) -> int:
+        # Counted, since this processor runs the codec.
+        return int(self.adapter.processor.steps(sample_count(path, self.adapter.rate)))
+
+    def placeholders_in(self, inputs: Mapping[str, Any]) -> Tensor:
+        silence = self.adapter.config.mm_token_info["aud_pad_token_id"]
+        is_heard: Tensor = (inputs["listen_ids"][0] != silence).any(dim=1)
+        return is_heard.nonzero().flatten()
 
 
 @register_adapter(MODEL_TYPE)
@@ -15,6 +27,7 @@ class FlmAudio(SpeechAdapter):
     """Words and Mimi's codes are summed on one time axis. The model listens, and answers in text."""
 
     frozen_encoders = ("model.embed_tokens",)
+    parts = (_Codes,)
 
     @classmethod
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
@@ -31,11 +44,3 @@ class FlmAudio(SpeechAdapter):
     @property
     def max_seconds(self) -> float:
         return MAX_SECONDS
-
-    def expansion(self, path: str | Path) -> list[int]:
-        # Counted, since this processor runs the codec.
-        return [self.placeholder] * int(self.processor.steps(sample_count(path, self.rate)))
-
-    def placeholders_in(self, inputs: Mapping[str, Any]) -> Tensor:
-        is_heard: Tensor = (inputs["listen_ids"][0] != self.config.mm_token_info["aud_pad_token_id"]).any(dim=1)
-        return is_heard.nonzero().flatten()

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -7,7 +7,8 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from parsp_mm import Adapter, SpeechAdapter, register_adapter
-from parsp_mm.backbone.batches import Encoded
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.media_adapter import Features
 from parsp_mm.registry import joiners
 
 from .audio_marker import MARKER, mark_audio
@@ -23,10 +24,7 @@ class JoinedSpeech(SpeechAdapter):
     """What `parsp join` makes: a Whisper encoder before any supported language model."""
 
     frozen_encoders: tuple[str, ...] = ("audio_tower", "projector")
-
-    @classmethod
-    def for_config(cls, config: Any) -> type[Adapter]:
-        return cls.around(config.text_config)
+    holds_any_decoder = True
 
 
 class _WithLiveProjector(JoinedSpeech):
@@ -34,25 +32,22 @@ class _WithLiveProjector(JoinedSpeech):
 
     frozen_encoders = ("audio_tower",)
 
-    @torch.no_grad()
-    def run_encoder(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        return {"frames": self.model.pooled_frames(inputs["input_features"], len(self.placeholders_in(inputs)))}
+    def features_without_decoder(self, inputs: Mapping[str, Any], at: Tensor) -> dict[str, Tensor]:
+        return {"frames": self.model.pooled_frames(inputs["input_features"], len(at))}
 
     def embeddings_from(self, features: dict[str, Tensor]) -> Tensor:
         projected: Tensor = self.model.projector(features["frames"])
         return projected
 
     @torch.no_grad()
-    def start_projector(self, rows: Sequence[Encoded]) -> nn.Module:
+    def start_projector(self, features: Iterable[Features]) -> nn.Module:
         """Returns the part to train. Peaks share a large offset, which training would add to every clip."""
         projector: nn.Sequential = self.model.projector
         norm, linear = projector
         assert isinstance(norm, nn.LayerNorm) and isinstance(linear, nn.Linear)
         if self.model.config.pooling == "stack":
             return projector
-        frames = norm(
-            torch.cat([self.features(row.medium)["frames"][1:] for row in rows if row.medium]).to(self.device)
-        )
+        frames = norm(torch.cat([one["frames"][1:] for one in features]).to(linear.weight.device))
         norm.weight.copy_(1 / (frames.std(dim=0, correction=0) + LEAST_SPREAD))
         norm.bias.copy_(-frames.mean(dim=0) * norm.weight)
         # Orthogonal, so that no direction starts out faint.
@@ -63,8 +58,8 @@ class _WithLiveProjector(JoinedSpeech):
 
 @joiners.register("whisper")
 def join_whisper(
-    encoder: str, language: Adapter, frames_per_token: int, pooling: str
-) -> tuple[Adapter, Callable[[Sequence[Encoded]], nn.Module]]:
+    encoder: str, language: Backbone, frames_per_token: int, pooling: str
+) -> tuple[Adapter, Callable[[Iterable[Features]], nn.Module]]:
     whisper = transformers.WhisperModel.from_pretrained(encoder, dtype=language.dtype, use_safetensors=True)
     tokenizer, text = language.prompter.tokenizer, language.model
     extractor = transformers.AutoFeatureExtractor.from_pretrained(encoder)
@@ -88,6 +83,5 @@ def join_whisper(
     nn.init.normal_(linear.weight, std=float(typical.detach().float().std()) / linear.in_features**0.5)
     nn.init.zeros_(linear.bias)
     model.to(language.device).eval()
-    joined = _WithLiveProjector.around(text.config)(model, processor)
-    assert isinstance(joined, _WithLiveProjector)
+    joined = _WithLiveProjector(model, processor)
     return joined, joined.start_projector

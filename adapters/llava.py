@@ -1,6 +1,4 @@
-from typing import Any
-
-from parsp_mm import Adapter, VisionAdapter, register_adapter
+from parsp_mm import VisionAdapter, register_adapter
 
 
 @register_adapter("llava")
@@ -8,10 +6,7 @@ class Llava(VisionAdapter):
     """Around any registered decoder. It has no way of its own to write places."""
 
     frozen_encoders = ("model.vision_tower", "model.multi_modal_projector")
-
-    @classmethod
-    def for_config(cls, config: Any) -> type[Adapter]:
-        return cls.around(config.text_config)
+    holds_any_decoder = True
 
     @property
     def logit_cap(self) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from parsp_mm import ClassifierAdapter, register_adapter
-from parsp_mm.backbone.loading import UNTRAINED
+from parsp_mm.model.loading import UNTRAINED
 
 
 def _norm(channels: int) -> nn.Module:

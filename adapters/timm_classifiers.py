@@ -1,10 +1,8 @@
 """timm's classifiers, through transformers' wrapper."""
 
-from pathlib import Path
 from typing import Any
 
 from parsp_mm import ClassifierAdapter, register_adapter
-from parsp_mm.console import without_library_bars
 
 
 @register_adapter("timm_wrapper")
@@ -18,25 +16,26 @@ class Timm(ClassifierAdapter):
     mlp_norm = "norm2"
     mlp_in = ("mlp.fc1",)
     mlp_out = "mlp.fc2"
+    saves_processor = False  # The config holds the preprocessing.
 
-    def __init__(self, model: Any, processor: Any, **prompting: Any) -> None:
-        head = model.timm_model.get_classifier()
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        self._network = model.timm_model
+        head = self._network.get_classifier()
         self.head = next((path for path, module in model.named_modules() if module is head), None)
-        super().__init__(model, processor, **prompting)
 
-    def save(self, folder: Path) -> None:
-        """Under timm's own names, which both libraries load. The config holds the preprocessing."""
+    def checkpoint_options(self) -> dict[str, Any]:
+        """timm's own names, which both libraries load."""
         # Left over from loading, they would be saved in place of the current names.
         for stale in ("label_names", "num_classes"):
             vars(self.model.config).pop(stale, None)
-        with without_library_bars():
-            self.model.save_pretrained(folder, state_dict=self.decoder_module.state_dict(), save_original_format=False)
+        return {"state_dict": self._network.state_dict(), "save_original_format": False}
 
     @property
     def has_units(self) -> bool:
         from timm.models.vision_transformer import Block, VisionTransformer
 
-        network = self.decoder_module
+        network = self._network
         return (
             type(network) is VisionTransformer
             and network.global_pool == "token"
@@ -47,9 +46,9 @@ class Timm(ClassifierAdapter):
 
     @property
     def positions(self) -> int:
-        network = self.decoder_module
-        return int(network.patch_embed.num_patches + network.num_prefix_tokens) if self.blocks else 1
+        network = self._network
+        return int(network.patch_embed.num_patches + network.num_prefix_tokens) if self.has_units else 1
 
     @property
     def heads(self) -> int:
-        return int(self.decoder_module.blocks[0].attn.num_heads)
+        return int(self._network.blocks[0].attn.num_heads)

@@ -5,8 +5,8 @@ import random
 import torch
 import transformers
 
-from parsp_mm import Adapter
-from parsp_mm.backbone.batches import Encoded
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.loading import bind
 
 from .harness import Figures, Results, peak_gib
 from .parts import compare_steps
@@ -31,7 +31,7 @@ def step_at_8b(rows: int = 16) -> Results:
         )
     generator = random.Random(0)
     prefix, *rests = (tuple(generator.choices(range(100_000), k=128)) for _ in range(rows + 1))
-    some = [Encoded(prefix + rest[:-3], rest[-3:]) for rest in rests]
+    some = [Encoded.of(prefix + rest[:-3], rest[-3:]) for rest in rests]
     with torch.autocast("cuda", torch.bfloat16):
-        found = next(compare_steps(Adapter(model.eval(), None), some, 5))
+        found = next(compare_steps(bind("auto", model.eval(), None), some, 5))
     yield found | {"peak GiB": peak_gib()}

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from parsp_mm import Adapter, Learner, Task
-from parsp_mm.backbone.batches import Encoded
+from parsp_mm import Learner, Task
 from parsp_mm.errors import require
-from parsp_mm.learner import teacher_of
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
 
 T = TypeVar("T")
 Figures = dict[str, Any]
@@ -43,12 +43,12 @@ def dbpedia(rows: int, test_rows: int = 100, *, shared_prefix: bool = True) -> T
 
 
 @cache
-def plain_adapter() -> Adapter:
-    return teacher_of(Learner.from_pretrained(MODEL)).adapter
+def plain_backbone() -> Backbone:
+    return Learner.from_pretrained(MODEL)._course.backbone
 
 
-def encoded(adapter: Adapter, task: Task, split: str = "train") -> list[Encoded]:
-    return [adapter.encode(row, task.max_text_tokens, task.cut) for row in task.rows(split)]
+def encoded(backbone: Backbone, task: Task, split: str = "train") -> list[Encoded]:
+    return [backbone.encode(row, task.max_text_tokens, task.cut) for row in task.rows(split)]
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from parsp_mm import Learner, Task
-from parsp_mm.learner import teacher_of
 from parsp_mm.protection.memory import fold
 
 from .harness import MODEL, Figures, Results, alone, dbpedia, in_turns, peak_gib, timed
@@ -42,7 +41,7 @@ def _small_learner() -> Learner:
     learner = Learner(
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), tokenizer, method=method
     )
-    learner.protect(Task("general", teacher_of(learner).adapter.general_examples()))
+    learner.protect(Task("general", learner._course.backbone.general_examples()))
     return learner
 
 
@@ -64,7 +63,7 @@ def _many_tasks(count: int) -> Figures:
     with TemporaryDirectory() as folder:
         for number in range(10 * count):
             taught = timed(partial(learner.learn, replace(task, name=str(number))))[0]
-            seconds.append(taught + timed(partial(teacher_of(learner).run.commit, Path(folder)))[0])
+            seconds.append(taught + timed(partial(learner._course.run.commit, Path(folder)))[0])
             peaks.append(peak_gib())
     first, last = median(seconds[:count]), median(seconds[-count:])
     return {
@@ -84,7 +83,7 @@ def _encoder_calls(rows: int) -> Figures:
     with TemporaryDirectory() as os.environ["PARSP_CACHE"]:
         for name in ("lora", "full"):
             learner = Learner.from_pretrained(model, method=name, processor={"do_image_splitting": False})
-            tower = learner.model.get_submodule(teacher_of(learner).adapter.frozen_encoders[0])
+            tower = learner.model.get_submodule(learner._course.backbone.frozen_encoders[0])
             tower.register_forward_hook(lambda *_: calls.append(1))
             learner.learn(task)
             found[f"encoder passes in two epochs of {name}"] = sum(calls)

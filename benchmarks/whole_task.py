@@ -5,9 +5,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from parsp_mm import Example, Learner, Task
-from parsp_mm.evaluation import mean_score, score_rows
-from parsp_mm.learner import teacher_of
-from parsp_mm.runs.scratch import Scratch
+from parsp_mm.model.evaluation import mean_score, score_rows
+from parsp_mm.scratch import Scratch
 
 from .harness import MODEL, Figures, Results, alone, dbpedia, encoded, timed
 
@@ -36,17 +35,17 @@ def _learner(method: Figures, shared_prefix: bool) -> Learner:
     if not shared_prefix:
         # The chat template's system turn would be one.
         learner.processor.chat_template = None
-        vars(teacher_of(learner).adapter).pop("prompter", None)
+        vars(learner._course.backbone).pop("prompter", None)
     return learner
 
 
 def _ours(method: Figures, rows: int, shared_prefix: bool) -> Figures:
     learner, task = _learner(method, shared_prefix), dbpedia(rows, shared_prefix=shared_prefix)
     # Once for a stream, so not a task's cost; but the task must pay for its projection.
-    general: list[Example] = teacher_of(learner).adapter.general_examples()
+    general: list[Example] = learner._course.backbone.general_examples()
     learner.protect(Task("general", general))
     seconds, _ = timed(lambda: learner.learn(replace(task, test=None)))
-    lowest = min((int(key.partition(".")[0]) for key in teacher_of(learner).record.tasks[0].region or ()), default=0)
+    lowest = min((int(key.partition(".")[0]) for key in learner._course.record.tasks[0].region or ()), default=0)
     return {"seconds": seconds, "accuracy": learner.evaluate(task), "lowest layer": lowest}
 
 
@@ -56,7 +55,7 @@ def _peer(rows: int, shared_prefix: bool) -> Figures:
     from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
     learner, task = _learner({"name": "lora"}, shared_prefix), dbpedia(rows, shared_prefix=shared_prefix)
-    adapter = teacher_of(learner).adapter
+    backbone = learner._course.backbone
 
     def train(folder: str) -> None:
         model: Any = peft.get_peft_model(
@@ -70,12 +69,12 @@ def _peer(rows: int, shared_prefix: bool) -> Figures:
             warmup_steps=0.1,
             optim="adamw_torch_fused",
             train_sampling_strategy="group_by_length",
-            bf16=adapter.dtype_name == "bfloat16",
+            bf16=backbone.dtype_name == "bfloat16",
             use_cache=False,
             save_strategy="no",
             logging_strategy="no",
             disable_tqdm=True,
-            dataloader_pin_memory=adapter.device.type == "cuda",
+            dataloader_pin_memory=backbone.device.type == "cuda",
         )
         rows: Any = learner.encode(task)
         Trainer(model, arguments, DataCollatorForSeq2Seq(learner.processor), rows).train()
@@ -83,5 +82,5 @@ def _peer(rows: int, shared_prefix: bool) -> Figures:
 
     with TemporaryDirectory() as folder:
         seconds, _ = timed(lambda: train(folder))
-    scored = score_rows(adapter, task, encoded(adapter, task, "test"), Scratch())
+    scored = score_rows(backbone, task, encoded(backbone, task, "test"), Scratch())
     return {"seconds": seconds, "accuracy": mean_score(scored)}

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parsp_mm import Example, Metric, Prediction, register_metric
+from parsp_mm.data.media.boxes import Box, Size, centre, iou
 from parsp_mm.errors import require
-from parsp_mm.media.boxes import Box, Size, centre, iou
 
 Map = NDArray[np.floating]
 
@@ -22,7 +22,7 @@ CONSTANT_BOX_STEPS = 20
 
 
 def _size(example: Example) -> Size:
-    from parsp_mm.media.images import image_size
+    from parsp_mm.data.media.images import image_size
 
     assert example.image is not None
     return image_size(example.image)
@@ -103,7 +103,7 @@ class Affordance(Metric):
 
 
 def true_map(example: Example) -> NDArray[np.float32]:
-    from parsp_mm.media.heatmaps import load_heatmap
+    from parsp_mm.data.media.heatmaps import load_heatmap
 
     if example.heatmap:
         return load_heatmap(example.heatmap)

@@ -9,23 +9,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from parsp_mm import Adapter, Section, ranks
-from parsp_mm.backbone.batches import Encoded
-from parsp_mm.backbone.blocks import Block
-from parsp_mm.backbone.check import check_before_training
-from parsp_mm.backbone.loading import bind, load_skeleton, load_weights
+from parsp_mm import Section, ranks
 from parsp_mm.console import notice, progress
 from parsp_mm.errors import naming, require, require_positive
+from parsp_mm.files import write_json, write_tensors
 from parsp_mm.hashing import derive_seed, fingerprint, sample
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.blocks import Block
+from parsp_mm.model.loading import bind, load_skeleton, load_weights
 from parsp_mm.protection.attribution import Attribution
-from parsp_mm.runs.config import Config, parse_config, typed
-from parsp_mm.runs.config_file import find_config, read_config
-from parsp_mm.runs.files import write_json, write_tensors
-from parsp_mm.runs.folder import WORK, holds_run, locked, runs_in_grid
-from parsp_mm.runs.joining import with_joined_model
-from parsp_mm.runs.record import versions
-from parsp_mm.runs.scratch import Scratch
-from parsp_mm.runs.workspace import Workspace
+from parsp_mm.scratch import Scratch
+from parsp_mm.store.folder import WORK, holds_run, locked, runs_in_grid
+from parsp_mm.store.record import versions
+from parsp_mm.studies.config import Config, parse_config, typed
+from parsp_mm.studies.config_file import find_config, read_config
+from parsp_mm.studies.joining import with_joined_model
+from parsp_mm.training.checks.check import check_before_training
+from parsp_mm.training.workspace import Workspace
 
 from .overlap import ceiling, chance, ious, overlap, top_units
 from .probe_report import write_probe_report
@@ -56,11 +57,11 @@ class Probe:
         for share in (self.top, *self.sweep):
             require(0 < share <= 1, f"a top share is above 0 and at most 1 (5% is 0.05), not {share}")
 
-    def blocks(self, adapter: Adapter) -> list[Block]:
-        count = len(adapter.layouts)
+    def blocks(self, backbone: Backbone) -> list[Block]:
+        count = len(backbone.layouts)
         first, last = self.layers or (0, count - 1)
         require(0 <= first <= last < count, f"probe.layers: [{first}, {last}] is not a range within 0 to {count - 1}")
-        chosen = [block for block in adapter.blocks if first <= block.layer <= last]
+        chosen = [block for block in backbone.blocks if first <= block.layer <= last]
         by_channel = self.attention == "channel"
         return [replace(block, units=block.output.columns, feeds=()) if by_channel else block for block in chosen]
 
@@ -93,11 +94,11 @@ def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Se
         }
         held_out = {task.name: workspace.encode(skeleton, task, "test") or rows[task.name] for task in config.tasks}
         weights = load_weights(config.model, skeleton.auto_class, config.dtype, config.device)
-        adapter = bind(config.adapter, weights, skeleton.processor, **prompting)
-        check_before_training(adapter)
-        blocks, scratch = probe.blocks(adapter), Scratch(out / WORK).within(fingerprint(weights), probe)
+        backbone = bind(config.adapter, weights, skeleton.processor, **prompting)
+        check_before_training(backbone)
+        blocks, scratch = probe.blocks(backbone), Scratch(out / WORK).within(fingerprint(weights), probe)
         scores = {
-            task: _scores(adapter, blocks, probe, task, some, scratch.within(some)) for task, some in rows.items()
+            task: _scores(backbone, blocks, probe, task, some, scratch.within(some)) for task, some in rows.items()
         }
         generator = torch.Generator().manual_seed(derive_seed(config.seed, "probe"))
         found = {"model": model_name, **measure(scores, probe, generator), "environment": versions()}
@@ -108,7 +109,7 @@ def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Se
         }
         tested = {task: sample(some, probe.causal_rows, config.seed) for task, some in held_out.items()}
         found["causal"] = (
-            causal_test(adapter, sets_to_silence(tops, generator), tested) if probe.causal_rows and neurons else []
+            causal_test(backbone, sets_to_silence(tops, generator), tested) if probe.causal_rows and neurons else []
         )
         found["causal_on"] = {task.name: "test" if task.test else "train" for task in config.tasks}
         write_tensors(
@@ -120,11 +121,11 @@ def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Se
 
 
 def _scores(
-    adapter: Adapter, blocks: Sequence[Block], probe: Probe, task: str, rows: Sequence[Encoded], scratch: Scratch
+    backbone: Backbone, blocks: Sequence[Block], probe: Probe, task: str, rows: Sequence[Encoded], scratch: Scratch
 ) -> dict[Block, Tensor]:
     def compute() -> dict[str, Tensor]:
-        adapter.prepare(rows)
-        attribution = Attribution.measure(adapter, rows, probe.answer_positions, blocks)
+        backbone.prepare(rows)
+        attribution = Attribution.measure(backbone, rows, probe.answer_positions, blocks)
         exact = probe.attribution == "exact"
         return {block.key: attribution.by_row(block, exact=exact) for block in progress(blocks, "scoring layers")}
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parsp_mm import Adapter
-from parsp_mm.backbone.batches import Encoded
-from parsp_mm.backbone.blocks import Block
 from parsp_mm.console import progress
-from parsp_mm.evaluation import summed_loss
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.blocks import Block
+from parsp_mm.model.evaluation import summed_loss
 
 Units = Mapping[Block, Tensor]
 """True for the units of each block that are meant."""
@@ -45,15 +45,15 @@ def silenced(units: Units) -> Iterator[None]:
 
 
 def causal_test(
-    adapter: Adapter, sets: Mapping[str, Units], rows: Mapping[str, Sequence[Encoded]]
+    backbone: Backbone, sets: Mapping[str, Units], rows: Mapping[str, Sequence[Encoded]]
 ) -> list[dict[str, Any]]:
     found = []
     for name, units in progress(list(sets.items()), "silencing"):
         with silenced(units):
-            losses = {task: _mean_loss(adapter, some) for task, some in rows.items()}
+            losses = {task: _mean_loss(backbone, some) for task, some in rows.items()}
         found.append({"silenced": name, "neurons": sum(int(mask.sum()) for mask in units.values()), "loss": losses})
     return found
 
 
-def _mean_loss(adapter: Adapter, rows: Sequence[Encoded]) -> float:
-    return summed_loss(adapter, rows) / sum(len(row.targets) for row in rows)
+def _mean_loss(backbone: Backbone, rows: Sequence[Encoded]) -> float:
+    return summed_loss(backbone, rows) / sum(len(row.targets) for row in rows)

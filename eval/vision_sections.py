@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from parsp_mm import ParspError, Section, Table, register_section
-from parsp_mm.media.boxes import Box
-from parsp_mm.media.heatmaps import load_heatmap
-from parsp_mm.media.images import load_image
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.data.media.boxes import Box
+from parsp_mm.data.media.heatmaps import load_heatmap
+from parsp_mm.data.media.images import load_image
+from parsp_mm.store.folder import RunFolder
 
 from .places import MARKED_LEVEL
 

@@ -28,7 +28,7 @@ def read_drawn_shapes(source: Source) -> list[Example]:
 def _draw(number: int) -> tuple[Any, list[dict[str, Any]]]:
     from PIL import Image, ImageDraw
 
-    from parsp_mm.media.images import image_file
+    from parsp_mm.data.media.images import image_file
 
     generator = random.Random(number)
     picture = Image.new("RGB", (WIDTH, HEIGHT), "white")

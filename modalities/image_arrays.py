@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from parsp_mm import Example, ParspError, Source, register_format
+from parsp_mm.data.media.images import image_file
 from parsp_mm.errors import first_line, require
-from parsp_mm.media.images import image_file
 
 from .layouts import expecting
 from .plain_pickles import read_plain_pickle

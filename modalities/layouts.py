@@ -8,8 +8,8 @@ from typing import Any, Literal
 from unicodedata import normalize
 
 from parsp_mm import ParspError, Source
+from parsp_mm.data.media.cache import as_file
 from parsp_mm.errors import first_line, require
-from parsp_mm.media.cache import as_file
 
 from .records import Record, hub_records, json_values, parquet_records
 

@@ -16,7 +16,7 @@ LABELS = {"kinds": ("hum", "whistle", "hiss", "clicks"), "glides": ("up", "down"
 @register_format("synthetic-sounds")
 def read_synthetic_sounds(source: Source) -> list[Example]:
     """`#kinds`, `#glides` or `#rhythms`. No file is read."""
-    from parsp_mm.media.sounds import sound_file
+    from parsp_mm.data.media.sounds import sound_file
 
     source.check(options=["as_text"], parts=LABELS)
     require(bool(source.part), f"synthetic-sounds: name a part: {', '.join(LABELS)}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parsp_mm import Example, ParspError, Source, register_format
-from parsp_mm.data import composed
+from parsp_mm.data.examples import composed
 from parsp_mm.errors import require, unknown
 
 from .layouts import expecting, is_on, json_value, visible_files

@@ -6,23 +6,22 @@ The names in `__all__` are the public API. They load on first use, so that the c
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from parsp_mm.data import Example, Source
+from parsp_mm.data.examples import Example, Source
+from parsp_mm.data.media.boxes import Convention
+from parsp_mm.data.metric import Metric, Prediction
+from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError
-from parsp_mm.media.boxes import Convention
-from parsp_mm.metric import Metric, Prediction
 from parsp_mm.registry import register_adapter, register_format, register_method, register_metric, register_section
-from parsp_mm.task import Task
 
 if TYPE_CHECKING:
-    from parsp_mm.backbone.adapter import Adapter
-    from parsp_mm.backbone.check import check_adapter
-    from parsp_mm.backbone.classifier_adapter import ClassifierAdapter
-    from parsp_mm.backbone.speech_adapter import SpeechAdapter
-    from parsp_mm.backbone.vision_adapter import VisionAdapter
-    from parsp_mm.learner import Learner
-    from parsp_mm.method import Lesson, Method
+    from parsp_mm.methods.method import Lesson, Method
+    from parsp_mm.model.adapter import Adapter, ClassifierAdapter
+    from parsp_mm.model.speech_adapter import SpeechAdapter
+    from parsp_mm.model.vision_adapter import VisionAdapter
     from parsp_mm.protection.updates import DirectUpdate
-    from parsp_mm.report.section import Section, Table
+    from parsp_mm.section import Section, Table
+    from parsp_mm.training.checks.check import check_adapter
+    from parsp_mm.training.learner import Learner
 
 __all__ = [
     "Adapter",
@@ -51,17 +50,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Adapter": "backbone.adapter",
-    "ClassifierAdapter": "backbone.classifier_adapter",
+    "Adapter": "model.adapter",
+    "ClassifierAdapter": "model.adapter",
     "DirectUpdate": "protection.updates",
-    "Learner": "learner",
-    "Lesson": "method",
-    "Method": "method",
-    "Section": "report.section",
-    "SpeechAdapter": "backbone.speech_adapter",
-    "Table": "report.section",
-    "VisionAdapter": "backbone.vision_adapter",
-    "check_adapter": "backbone.check",
+    "Learner": "training.learner",
+    "Lesson": "methods.method",
+    "Method": "methods.method",
+    "Section": "section",
+    "SpeechAdapter": "model.speech_adapter",
+    "Table": "section",
+    "VisionAdapter": "model.vision_adapter",
+    "check_adapter": "training.checks.check",
 }
 
 

@@ -1,3 +1,3 @@
-from parsp_mm.cli import main
+from parsp_mm.cli.commands import main
 
 main()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ def digest(*parts: object) -> str:
 
 def _plain(value: object) -> object:
     """A dataclass counts by its fields, so that one read back from JSON has the digest of the one that was stored."""
-    return vars(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
+    is_instance = is_dataclass(value) and not isinstance(value, type)
+    return {item.name: getattr(value, item.name) for item in fields(value)} if is_instance else str(value)  # type: ignore[arg-type]
 
 
 def derive_seed(*parts: object) -> int:

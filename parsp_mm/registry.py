@@ -2,28 +2,16 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from parsp_mm.console import notice
 from parsp_mm.errors import ParspError, first_line, require, unknown
 from parsp_mm.hashing import digest
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from parsp_mm.backbone.adapter import Adapter
-    from parsp_mm.backbone.batches import Encoded
-    from parsp_mm.data import Example, Source
-    from parsp_mm.method import Method
-    from parsp_mm.metric import Metric
-    from parsp_mm.report.section import Section
-    from parsp_mm.runs.folder import RunFolder
-
-T = TypeVar("T")
 Entry = TypeVar("Entry")
 
 
@@ -39,12 +27,12 @@ def anchor_reference(name: str, folder: Path) -> str:
     return f"{(folder / reference[0].expanduser()).resolve()}:{reference[1]}" if reference else name
 
 
-class Registry(Generic[T]):
+class Registry:
     def __init__(self, kind: str, plural: str = "") -> None:
         self.kind = kind
         self._group = f"parsp_mm.{plural or kind + 's'}"
         self.failures: dict[str, str] = {}
-        self._entries: dict[str, T] = {}
+        self._entries: dict[str, Any] = {}
         self._discovered = False
 
     def register(self, *names: str) -> Callable[[Entry], Entry]:
@@ -60,11 +48,11 @@ class Registry(Generic[T]):
 
         return add
 
-    def entries(self) -> dict[str, T]:
+    def entries(self) -> dict[str, Any]:
         self._discover()
         return dict(sorted(self._entries.items()))
 
-    def get(self, name: str) -> T:
+    def get(self, name: str) -> Any:
         """Look up a registered name. This never runs a file."""
         entries = self.entries()
         if name in self.failures and name not in entries:
@@ -72,7 +60,7 @@ class Registry(Generic[T]):
         require(name in entries, unknown(self.kind, name, entries))
         return entries[name]
 
-    def load(self, name: str) -> T:
+    def load(self, name: str) -> Any:
         """As `get`, but `file.py:Name` runs that file. For names that the user gave or has agreed to trust."""
         reference = split_file_reference(name)
         if reference is None:
@@ -81,8 +69,7 @@ class Registry(Generic[T]):
         defined = vars(_run_file(path))
         classes = [key for key, value in defined.items() if isinstance(value, type)]
         require(attribute in classes, f"{path}: {unknown('class', attribute, classes)}")
-        entry: T = defined[attribute]
-        return entry
+        return defined[attribute]
 
     def name_of(self, entry: type) -> str:
         """The name under which a stored run finds this class again."""
@@ -130,18 +117,14 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-adapters: "Registry[type[Adapter]]" = Registry("adapter")
-methods: "Registry[type[Method]]" = Registry("method")
-formats: "Registry[Callable[[Source], list[Example]]]" = Registry("format")
-metrics: "Registry[type[Metric]]" = Registry("metric")
-sections: "Registry[Callable[[RunFolder], Section | None]]" = Registry("section")
-joiners: "Registry[Callable[[str, Adapter, int, str], tuple[Adapter, Callable[[Sequence[Encoded]], nn.Module]]]]" = (
-    Registry("encoder")
-)
-"""By an encoder's model type. Gives the joined model with a live projector, and what readies that for some rows."""
-studies: "Registry[Callable[[str, Sequence[str], Path], tuple[list[Section], str | None]]]" = Registry(
-    "study", "studies"
-)
+adapters = Registry("adapter")
+methods = Registry("method")
+formats = Registry("format")
+metrics = Registry("metric")
+sections = Registry("section")
+joiners = Registry("encoder")
+"""By an encoder's model type. Gives the joined model with a live projector, and what readies that for some features."""
+studies = Registry("study", "studies")
 """From a config's name, `--set` and a folder to a report's sections and the config's notes."""
 
 register_adapter = adapters.register

@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 import tiny
-from parsp_mm import cli
+from parsp_mm.cli import commands as cli
 
 # Tiny models gain nothing from more, and sums then round alike in the processes that tests start.
 torch.set_num_threads(1)

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from parsp_mm import Example, Learner, Task
-from parsp_mm.backbone.loading import bind, choose_adapter
+from parsp_mm.model.loading import bind, choose_adapter
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"

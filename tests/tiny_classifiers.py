@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from parsp_mm import Example, Learner, Task
-from parsp_mm.media.images import image_file
+from parsp_mm.data.media.images import image_file
 
 SIDE = 16
 ARCHITECTURES = {

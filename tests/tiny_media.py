@@ -13,7 +13,7 @@ from parsp_mm import Example, Task, registry
 from parsp_mm.adapters.audio_marker import MARKER, mark_audio
 from parsp_mm.adapters.flm_audio_model import FlmProcessor
 from parsp_mm.adapters.joined_speech_model import JoinedProcessor
-from parsp_mm.backbone.loading import bind
+from parsp_mm.model.loading import bind
 
 SPECIAL = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"),

@@ -1,5 +1,1 @@
-"""The built-in methods. Importing one registers it."""
-
-from parsp_mm.methods import data, full, gpcns, lora, osf, parsp, projection, rehearsal, trgp
-
-__all__ = ["data", "full", "gpcns", "lora", "osf", "parsp", "projection", "rehearsal", "trgp"]
+"""The contract of a method, PaRSP, and its baselines."""

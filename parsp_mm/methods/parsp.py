@@ -7,13 +7,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.blocks import Slice
 from parsp_mm.console import notice
 from parsp_mm.errors import require, require_positive
 from parsp_mm.hashing import sample
-from parsp_mm.method import NULL_SPACE, REGION, Lesson, Method, require_units
+from parsp_mm.methods.method import NULL_SPACE, REGION, Lesson, Method, require_units
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.blocks import Slice
 from parsp_mm.protection.attribution import Attribution
+from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Source, Subspaces
@@ -79,11 +80,11 @@ class Parsp(Method):
     def protects_anchors(self) -> bool:
         return self.null_space and self.protect_anchors
 
-    def check(self, adapter: Adapter) -> None:
-        require_units(adapter)
+    def check(self, backbone: Backbone) -> None:
+        require_units(backbone)
 
-    def trained_weights(self, adapter: Adapter) -> int:
-        return round(self.sparsity * adapter.size)
+    def trained_weights(self, backbone: Backbone) -> int:
+        return round(self.sparsity * backbone.size)
 
     def new_memory(self) -> Subspaces | None:
         if not self.null_space:
@@ -109,14 +110,14 @@ class Parsp(Method):
         return memory.task_coverage(self.rank, self.max_protected_share)
 
     def begin(self, lesson: Lesson) -> Update:
-        adapter = lesson.adapter
+        backbone = lesson.adapter
         region: Region = lesson.scratch.cached_json("region", lambda: self._find_region(lesson))
         counts = [sum(len(region[key]) for key in region if key.endswith(kind)) for kind in ("ffn", "attention")]
         notice(
             f"  region: {counts[0]} neurons and {counts[1]} heads, "
-            f"{region_size(adapter, region) / adapter.size:.2%} of the layers' weights"
+            f"{region_size(backbone, region) / backbone.size:.2%} of the layers' weights"
         )
-        update = self._constrain(lesson, region_slices(adapter, region))
+        update = self._constrain(lesson, region_slices(backbone, region))
         update.region = region
         return update
 
@@ -130,7 +131,8 @@ class Parsp(Method):
         )
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
-        return ConstrainedUpdate(slices, self._bases(lesson.memory, slices, restrict=True))
+        bases = self._bases(lesson.memory, slices, restrict=True)
+        return ConstrainedUpdate([NullSpaceLayer(part, bases.get(part.matrix.key)) for part in slices])
 
     def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Tensor]:
         if not isinstance(memory, Subspaces) or not memory.tensors:
@@ -154,9 +156,9 @@ class Parsp(Method):
 class ParspAsPrinted(Parsp):
     """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
 
-    def trained_weights(self, adapter: Adapter) -> int:
+    def trained_weights(self, backbone: Backbone) -> int:
         # Whole matrices of the selected layers.
-        return round(math.sqrt(self.sparsity) * adapter.size)
+        return round(math.sqrt(self.sparsity) * backbone.size)
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         return RectifiedUpdate(lesson.adapter, slices, self._bases(lesson.memory, slices, restrict=False))

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Encoded, plan_passes
-from parsp_mm.backbone.blocks import Block
-from parsp_mm.backbone.lens import Lens
-from parsp_mm.backbone.tracing import Trace, Writes, modules_to_trace, unit_writes
 from parsp_mm.console import progress
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.blocks import Block
+from parsp_mm.model.lens import Lens
+from parsp_mm.model.tracing import Trace, Writes, modules_to_trace, unit_writes
 
 POSITIONS_PER_GRADIENT = 256
 UNITS_PER_PROJECTION = 64
@@ -45,7 +45,7 @@ class Attribution:
 
     @classmethod
     def measure(
-        cls, adapter: Adapter, rows: Sequence[Encoded], targets_per_row: int = 1, blocks: Sequence[Block] = ()
+        cls, backbone: Backbone, rows: Sequence[Encoded], targets_per_row: int = 1, blocks: Sequence[Block] = ()
     ) -> "Attribution":
         scored = scored_targets(rows, targets_per_row)
         share = ranks.share(range(len(rows)))
@@ -54,16 +54,16 @@ class Attribution:
         found, targets, owners = Trace(sum(len(scored[index]) for index in own)), [], []
         passes = [[own[at] for at in group] for group in plan_passes([rows[index] for index in own])]
         for group in progress(passes, "attributing"):
-            wanted = [[at - len(rows[index].targets) for at in scored[index]] for index in group]
-            with adapter.batch([rows[index] for index in group]) as batch:
-                found.record(adapter, batch, batch.locate(wanted), *modules_to_trace(blocks or adapter.blocks))
+            wanted = [[rows[index].predicting[at] for at in scored[index]] for index in group]
+            with backbone.batch([rows[index] for index in group]) as batch:
+                found.record(backbone, batch, batch.locate(wanted), *modules_to_trace(blocks or backbone.blocks))
             targets += [row.targets[at] for index, row in zip(group, batch.rows, strict=True) for at in scored[index]]
             owners += [index for index in group for _ in scored[index]]
         weights = [bool(share) / (len(scored[index]) * len(rows)) for index in owners]
         return cls(
-            adapter.lens_for(rows[0]),
+            backbone.lens_for(rows[0]),
             found,
-            *(torch.tensor(one, device=adapter.device) for one in (targets, weights, owners)),
+            *(torch.tensor(one, device=backbone.device) for one in (targets, weights, owners)),
         )
 
     def screen(self, block: Block) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parsp_mm.backbone.blocks import Slice, Weight
 from parsp_mm.errors import ParspError, require
+from parsp_mm.model.blocks import Slice, Weight
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.backbone.task_heads import TaskHeads
+from parsp_mm.model.task_heads import TaskHeads
 from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.updates import PARAMETER_NAME, Update
+from parsp_mm.protection.layers import PARAMETER_NAME
+from parsp_mm.protection.updates import Update
 
 
 class WithHeads(Update):

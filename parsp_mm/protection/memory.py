@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Encoded
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
 
 # Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
 NOISE = 1e-6
@@ -47,7 +47,7 @@ class Memory(ABC):
         return {name: repr(value) for name, value in vars(self).items() if name != "tensors"}
 
     @abstractmethod
-    def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> Self:
+    def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         """Add a task to every candidate matrix, since a later task may choose any of them."""
 
     @abstractmethod

@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.backbone.blocks import Kernel, Matrix, override_forward
+from parsp_mm.model.blocks import Kernel, Matrix, override_forward
 from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.updates import PARAMETER_NAME, Update
+from parsp_mm.protection.layers import PARAMETER_NAME
+from parsp_mm.protection.updates import Update
 
 Mixing = Callable[[Tensor, bool], Tensor]
 """Multiplies rows by a matrix that stands between a weight and its input; if asked, by its transpose."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from parsp_mm.backbone.adapter import Adapter
+from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import Delta, merge
 from parsp_mm.protection.region import Region, region_slices
 
@@ -40,13 +40,13 @@ def share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def merge_and_measure(adapter: Adapter, deltas: Mapping[str, Delta], region: Region | None) -> Measured:
-    free = {part.matrix.key: part.mask().cpu() for part in region_slices(adapter, region or {})}
+def merge_and_measure(backbone: Backbone, deltas: Mapping[str, Delta], region: Region | None) -> Measured:
+    free = {part.matrix.key: part.mask().cpu() for part in region_slices(backbone, region or {})}
     found = Measured()
     for key, delta in deltas.items():
-        before = adapter.weights[key].values.to("cpu", torch.float64) if key in adapter.weights else torch.empty(0)
-        merge(adapter.weights, {key: delta})
-        moved = adapter.weights[key].values.to("cpu", torch.float64) - before
+        before = backbone.weights[key].values.to("cpu", torch.float64) if key in backbone.weights else torch.empty(0)
+        merge(backbone.weights, {key: delta})
+        moved = backbone.weights[key].values.to("cpu", torch.float64) - before
         stray = moved.masked_fill(free[key], 0) if key in free else moved
         values = delta.dense().double()
         found.entries_outside += int(stray.count_nonzero())

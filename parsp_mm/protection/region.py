@@ -7,10 +7,10 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.blocks import Block, Slice
 from parsp_mm.console import notice, progress
 from parsp_mm.errors import require
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.blocks import Block, Slice
 from parsp_mm.protection.attribution import Attribution
 
 Region = dict[str, list[int]]
@@ -24,20 +24,20 @@ RESCORED_SHARE = 0.05
 RESCORED_AT_LEAST = 8
 
 
-def region_slices(adapter: Adapter, region: Region) -> list[Slice]:
-    return [part for block in adapter.blocks if block.key in region for part in block.slices(region[block.key])]
+def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
+    return [part for block in backbone.blocks if block.key in region for part in block.slices(region[block.key])]
 
 
-def region_size(adapter: Adapter, region: Region) -> int:
-    return sum(math.prod(part.shape) for part in region_slices(adapter, region))
+def region_size(backbone: Backbone, region: Region) -> int:
+    return sum(math.prod(part.shape) for part in region_slices(backbone, region))
 
 
 def attributed_region(
-    adapter: Adapter, attribution: Attribution, sparsity: float, *, exact: bool, depth_cost: float = 0.0
+    backbone: Backbone, attribution: Attribution, sparsity: float, *, exact: bool, depth_cost: float = 0.0
 ) -> Region:
     scores = {
         block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
-        for block in progress(adapter.blocks, "scoring layers")
+        for block in progress(backbone.blocks, "scoring layers")
     }
     require(
         all(bool(score.isfinite().all()) for score in scores.values()),
@@ -54,49 +54,53 @@ def attributed_region(
         order[band] = [near[place] for place in _best_first(attribution.exact(block, near))]
         return order
 
-    return select(adapter, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity, depth_cost)
+    return select(backbone, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity, depth_cost)
 
 
-def random_region(adapter: Adapter, sparsity: float, seed: int) -> Region:
+def random_region(backbone: Backbone, sparsity: float, seed: int) -> Region:
     generator = torch.Generator().manual_seed(seed)
-    scores = {block: float(torch.rand((), generator=generator)) for block in adapter.blocks}
-    return select(adapter, scores, lambda block, _: torch.randperm(block.units, generator=generator).tolist(), sparsity)
+    scores = {block: float(torch.rand((), generator=generator)) for block in backbone.blocks}
+    return select(
+        backbone, scores, lambda block, _: torch.randperm(block.units, generator=generator).tolist(), sparsity
+    )
 
 
 def select(
-    adapter: Adapter, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float, depth_cost: float = 0.0
+    backbone: Backbone, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float, depth_cost: float = 0.0
 ) -> Region:
     """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest."""
-    budget = int(sparsity * adapter.size)
-    share = min(1.0, budget / sum(block.size for block in adapter.blocks))
-    heads, neurons = ([block for block in adapter.blocks if block.kind == kind] for kind in ("attention", "ffn"))
-    floor = _lowest_layer(adapter, (heads, neurons), block_scores, share, depth_cost) if depth_cost else 0
+    budget = int(sparsity * backbone.size)
+    share = min(1.0, budget / sum(block.size for block in backbone.blocks))
+    heads, neurons = ([block for block in backbone.blocks if block.kind == kind] for kind in ("attention", "ffn"))
+    floor = _lowest_layer(backbone, (heads, neurons), block_scores, share, depth_cost) if depth_cost else 0
     region: Region = {}
     for blocks in (heads, neurons):
-        left = budget - region_size(adapter, region)
+        left = budget - region_size(backbone, region)
         allowance = left if blocks is neurons else min(left, round(share * sum(block.size for block in blocks)))
-        layers = _choose_layers(blocks, block_scores, allowance, share, adapter.is_tied, floor)
+        layers = _choose_layers(blocks, block_scores, allowance, share, backbone.is_tied, floor)
         region |= _fill(layers, rank, allowance)
     require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
-    if (met := region_size(adapter, region) / adapter.size) < 0.9 * sparsity:
+    if (met := region_size(backbone, region) / backbone.size) < 0.9 * sparsity:
         notice(f"The units that this model offers fill {met:.2%} of its layers, not the {sparsity:.2%} allowed.")
     return region
 
 
 def _lowest_layer(
-    adapter: Adapter, kinds: Sequence[Sequence[Block]], scores: Mapping[Block, float], share: float, depth_cost: float
+    backbone: Backbone, kinds: Sequence[Sequence[Block]], scores: Mapping[Block, float], share: float, depth_cost: float
 ) -> int:
     """The floor with the best share of the score kept, less `depth_cost` times the share of layers above it."""
     allowances = [round(share * sum(block.size for block in blocks)) for blocks in kinds]
 
     def chosen(floor: int) -> list[list[Block]]:
         pairs = zip(kinds, allowances, strict=True)
-        return [_choose_layers(blocks, scores, allowance, share, adapter.is_tied, floor) for blocks, allowance in pairs]
+        return [
+            _choose_layers(blocks, scores, allowance, share, backbone.is_tied, floor) for blocks, allowance in pairs
+        ]
 
     def score(choice: list[list[Block]]) -> float:
         return sum(max(0.0, scores[block]) for blocks in choice for block in blocks)
 
-    layers = len(adapter.layouts)
+    layers = len(backbone.layouts)
     choices = [chosen(floor) for floor in range(layers)]
     worth = {
         floor: score(choice) / (score(choices[0]) or 1.0) - depth_cost * (layers - floor) / layers

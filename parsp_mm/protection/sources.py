@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from parsp_mm import ranks
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Encoded, plan_passes
-from parsp_mm.backbone.blocks import Matrix
-from parsp_mm.backbone.tracing import Trace
 from parsp_mm.console import progress
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.blocks import Matrix
+from parsp_mm.model.tracing import Trace
 
 POSITIONS_PER_FOLD = 4096
 ROWS_PER_GRADIENT = 8
@@ -28,11 +28,11 @@ ROWS_PER_GRADIENT = 8
 
 def sample_positions(rows: Sequence[Encoded], count: int | None, seed: int) -> list[list[int]]:
     """For each row, which positions to remember: half of all from answers, where there are that many."""
-    answers, others = [], []
+    answers: list[tuple[int, int]] = []
+    others: list[tuple[int, int]] = []
     for index, row in enumerate(rows):
-        first_answer = row.length - len(row.targets)
-        others += [(index, at) for at in range(first_answer)]
-        answers += [(index, at) for at in range(first_answer, row.length)]
+        for at in range(row.length):
+            (answers if row.trained[at + 1] else others).append((index, at))
     if count is not None and count < len(answers) + len(others):
         generator = random.Random(seed)
         answers = generator.sample(answers, min(len(answers), max(count // 2, count - len(others))))
@@ -48,11 +48,11 @@ def by_source(matrices: Sequence[Matrix]) -> dict[str, Matrix]:
 
 
 def inputs_at(
-    adapter: Adapter, matrices: Mapping[str, Matrix], rows: Sequence[Encoded], wanted: Sequence[Sequence[int]]
+    backbone: Backbone, matrices: Mapping[str, Matrix], rows: Sequence[Encoded], wanted: Sequence[Sequence[int]]
 ) -> Iterator[dict[str, Tensor]]:
     """By source, the inputs at the wanted positions of each row, about a fold's worth at a time."""
     own = set(ranks.share(list(matrices)))
-    for found in _traces(adapter, rows, wanted, [matrix.module for matrix in matrices.values()]):
+    for found in _traces(backbone, rows, wanted, [matrix.module for matrix in matrices.values()]):
         chunk = {}
         for source, matrix in matrices.items():
             inputs = found.inputs.pop(matrix.module, None)
@@ -68,7 +68,7 @@ def _without_classes(rows: Sequence[Encoded], group: Sequence[int]) -> list[Enco
 
 
 def _traces(
-    adapter: Adapter, rows: Sequence[Encoded], wanted: Sequence[Sequence[int]], modules: Sequence[nn.Module]
+    backbone: Backbone, rows: Sequence[Encoded], wanted: Sequence[Sequence[int]], modules: Sequence[nn.Module]
 ) -> Iterator[Trace]:
     """The positions of other ranks' passes are zero."""
     passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
@@ -79,8 +79,8 @@ def _traces(
             fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
             found = Trace(max(fitting, default=counts[number]))
         if number % ranks.count() == ranks.index():
-            with adapter.batch(_without_classes(rows, group)) as batch:
-                found.record(adapter, batch, batch.locate([wanted[index] for index in group]), modules)
+            with backbone.batch(_without_classes(rows, group)) as batch:
+                found.record(backbone, batch, batch.locate([wanted[index] for index in group]), modules)
         else:
             found.filled += counts[number]
         if found.filled == found.size:
@@ -88,9 +88,9 @@ def _traces(
 
 
 @torch.no_grad()
-def sampled_patches(adapter: Adapter, rows: Sequence[Encoded], count: int | None, seed: int) -> dict[str, Tensor]:
+def sampled_patches(backbone: Backbone, rows: Sequence[Encoded], count: int | None, seed: int) -> dict[str, Tensor]:
     """By source, about `count` of the vectors that a classifier's matrices read. Each layer has its own positions."""
-    matrices = by_source(adapter.matrices)
+    matrices = by_source(backbone.matrices)
     found: dict[str, list[Tensor]] = {source: [] for source in ranks.share(list(matrices))}
     generators = {source: torch.Generator().manual_seed(seed) for source in found}
 
@@ -100,11 +100,11 @@ def sampled_patches(adapter: Adapter, rows: Sequence[Encoded], count: int | None
         found[source].append(vectors[chosen.to(vectors.device)].to("cpu", torch.float32))
 
     for group in progress(plan_passes(rows), "remembering"):
-        with ExitStack() as hooks, adapter.batch(_without_classes(rows, group)) as batch:
+        with ExitStack() as hooks, backbone.batch(_without_classes(rows, group)) as batch:
             for source in found:
                 hook = partial(keep, source, len(group) / len(rows))
                 hooks.enter_context(matrices[source].module.register_forward_pre_hook(hook))
-            adapter.logits(batch.inputs, batch.answer_positions)
+            backbone.logits(batch.inputs, batch.answer_positions)
     return {source: torch.cat(parts) for source, parts in found.items()}
 
 
@@ -136,7 +136,7 @@ class _Gradient:
 
 
 def gradient_rows(
-    adapter: Adapter, matrices: Sequence[Matrix], rows: Sequence[Encoded], most: int | None = None
+    backbone: Backbone, matrices: Sequence[Matrix], rows: Sequence[Encoded], most: int | None = None
 ) -> dict[str, Tensor]:
     """By matrix, on every rank, the gradient of the rows' mean loss, up to a rotation of its outputs.
 
@@ -166,8 +166,8 @@ def gradient_rows(
         for matrix in matrices:
             hooks.enter_context(matrix.module.register_forward_hook(partial(watch, matrix)))
         for start in progress(range(0, len(own), ROWS_PER_GRADIENT), "taking gradients"):
-            with adapter.batch(own[start : start + ROWS_PER_GRADIENT]) as batch:
-                logits = adapter.logits(batch.inputs, batch.answer_positions)
+            with backbone.batch(own[start : start + ROWS_PER_GRADIENT]) as batch:
+                logits = backbone.logits(batch.inputs, batch.answer_positions)
                 loss = cross_entropy(logits, batch.targets.to(logits.device), reduction="sum") / targets
                 torch.autograd.grad(loss, seed)
     return {key: found.rows() for key, found in sums.items()}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Encoded
 from parsp_mm.errors import require
 from parsp_mm.hashing import sample
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.memory import NOISE, Memory, fold
 from parsp_mm.protection.projected import Projector
 from parsp_mm.protection.sources import (
@@ -101,13 +101,13 @@ class Rule(Protocol):
 class Spans(Memory):
     rule: Rule
 
-    def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> Self:
-        matrices = by_source(adapter.matrices)
-        inputs = self._inputs(adapter, sample(rows, self.rows, seed), seed) if self.rule.uses_inputs else {}
+    def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
+        matrices = by_source(backbone.matrices)
+        inputs = self._inputs(backbone, sample(rows, self.rows, seed), seed) if self.rule.uses_inputs else {}
         gradients = {}
         if self.rule.uses_gradients:
-            by_matrix = gradient_rows(adapter, adapter.matrices, sample(rows, self.gradient_rows, seed))
-            gradients = stacked_by_source(adapter.matrices, by_matrix)
+            by_matrix = gradient_rows(backbone, backbone.matrices, sample(rows, self.gradient_rows, seed))
+            gradients = stacked_by_source(backbone.matrices, by_matrix)
         tensors: State = {}
         for source in ranks.share(list(matrices)):
             state, none = self.state(source), torch.zeros(0, matrices[source].columns)
@@ -145,12 +145,12 @@ class Spans(Memory):
                 report[source] = {"width": width, "free": width - rank, "covered": min(1.0, covered)}
         return report
 
-    def _inputs(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
-        if adapter.task_heads:
-            return sampled_patches(adapter, rows, self.positions, seed)
+    def _inputs(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
+        if backbone.task_heads:
+            return sampled_patches(backbone, rows, self.positions, seed)
         wanted = sample_positions(rows, self.positions, seed)
         found: dict[str, Tensor] = {}
-        for chunk in inputs_at(adapter, by_source(adapter.matrices), rows, wanted):
+        for chunk in inputs_at(backbone, by_source(backbone.matrices), rows, wanted):
             for source in list(chunk):
                 vectors = chunk.pop(source)
                 found[source] = folded(found[source].T, vectors.T).T.float() if source in found else vectors

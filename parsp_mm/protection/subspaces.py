@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from parsp_mm import ranks
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.batches import Encoded
-from parsp_mm.backbone.blocks import Matrix
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.memory import NOISE, Memory, fold
 from parsp_mm.protection.sources import by_source, gradient_rows, inputs_at, sample_positions, stacked_by_source
 
@@ -45,37 +45,37 @@ class Subspaces(Memory):
     budget: int = 0
     """The bytes up to which the factors grow with it."""
 
-    def remember(self, adapter: Adapter, rows: Sequence[Encoded], seed: int) -> Self:
-        matrices = [matrix for block in adapter.blocks for matrix in block.matrices]
+    def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
+        matrices = [matrix for block in backbone.blocks for matrix in block.matrices]
         widths = {source: matrix.columns for source, matrix in by_source(matrices).items()}
         most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
         sketches = {source: torch.zeros(widths[source], SKETCHES) for source in ranks.share(list(widths))}
         tensors = {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] in sketches}
-        for number, chunk in enumerate(self._vectors(adapter, matrices, rows, seed)):
+        for number, chunk in enumerate(self._vectors(backbone, matrices, rows, seed)):
             for source in sketches:
                 vectors, generator = chunk.pop(source), torch.Generator().manual_seed(derive_seed(seed, number, source))
                 sketches[source] += vectors.T @ torch.randn(len(vectors), SKETCHES, generator=generator).sign()
-                self._add(tensors, source, vectors, most, adapter.device)
+                self._add(tensors, source, vectors, most, backbone.device)
         for source, sketch in sketches.items():
             old = tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
             tensors[f"{source}.sketch"] = torch.cat([old, sketch[:, None]], dim=1)
         return self._with_shares(tensors)
 
     def _vectors(
-        self, adapter: Adapter, matrices: Sequence[Matrix], rows: Sequence[Encoded], seed: int
+        self, backbone: Backbone, matrices: Sequence[Matrix], rows: Sequence[Encoded], seed: int
     ) -> Iterator[dict[str, Tensor]]:
         """Every task has energy 1 in all, of which each of two sources has half."""
         scale = math.sqrt(0.5 if self.source == "both" else 1.0)
         if self.source != "gradients":
             wanted = sample_positions(some := sample(rows, self.rows, seed), self.positions, seed)
             root = math.sqrt(sum(map(len, wanted))) / scale
-            for chunk in inputs_at(adapter, by_source(matrices), some, wanted):
+            for chunk in inputs_at(backbone, by_source(matrices), some, wanted):
                 for vectors in chunk.values():
                     # Unit length, or a few huge activations own the spectrum.
                     normalize(vectors, dim=1, out=vectors).div_(root)
                 yield chunk
         if self.source != "activations":
-            gradients = gradient_rows(adapter, matrices, sample(rows, self.gradient_rows, seed), self.keep)
+            gradients = gradient_rows(backbone, matrices, sample(rows, self.gradient_rows, seed), self.keep)
             stacks = stacked_by_source(matrices, gradients)
             yield {source: scale * stack / stack.norm().clamp(min=1e-30) for source, stack in stacks.items()}
 

@@ -9,18 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.backbone.adapter import Adapter
-from parsp_mm.backbone.blocks import Slice, Weight
 from parsp_mm.errors import require, unknown
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.blocks import Slice, Weight
 from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.layers import ConstrainedLayer, project_off
 from parsp_mm.protection.region import Region
-
-PARAMETER_NAME = "parsp_delta"
-
-
-def project_off(matrix: Tensor, basis: Tensor | None) -> Tensor:
-    """Eq. 7: `G - (G U) U^T`, with no width x width projector."""
-    return matrix if basis is None else matrix - (matrix @ basis) @ basis.T
 
 
 class Update(ABC):
@@ -54,9 +48,9 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def attached(adapter: Adapter, update: Update, seed: int) -> Iterator[list[nn.Parameter]]:
+def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.Parameter]]:
     """Freeze the model and put the update on it. However the block ends, the model is a plain one afterwards."""
-    model = adapter.model
+    model = backbone.model
     was_trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     was_checkpointing, had = model.is_activation_checkpointing, set(vars(model))
     with ExitStack() as undo:
@@ -64,7 +58,7 @@ def attached(adapter: Adapter, update: Update, seed: int) -> Iterator[list[nn.Pa
             undo.callback(parameter.requires_grad_, flag)
         model.requires_grad_(False)
         try:
-            with seeded(seed, adapter.device):
+            with seeded(seed, backbone.device):
                 parameters = update.attach(undo)
             require(bool(parameters), "the method left nothing to train")
             yield parameters
@@ -79,58 +73,22 @@ def attached(adapter: Adapter, update: Update, seed: int) -> Iterator[list[nn.Pa
 
 
 class ConstrainedUpdate(Update):
-    """Each slice gets an fp32 parameter `A`, and a hook adds the output of `delta = A - (A U) U^T`.
+    """A constrained layer on each of some matrices."""
 
-    The base weights never train, so no optimiser, weight decay or dtype can leave the region or the null space.
-    """
-
-    def __init__(self, slices: Sequence[Slice], bases: Mapping[str, Tensor]) -> None:
-        self._slices = slices
-        self._bases = bases
-        self._free: dict[str, nn.Parameter] = {}
+    def __init__(self, layers: Sequence[ConstrainedLayer]) -> None:
+        self.layers = layers
 
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
-        for part in self._slices:
-            key, module, device = part.matrix.key, part.matrix.module, part.matrix.weight.values.device
-            self._free[key] = nn.Parameter(torch.zeros(part.shape, dtype=torch.float32, device=device))
-            module.register_parameter(PARAMETER_NAME, self._free[key])
-            undo.callback(delattr, module, PARAMETER_NAME)
-            undo.enter_context(module.register_forward_hook(_AddDelta(part, self._bases.get(key))))
-        return list(self._free.values())
+        return [layer.attach(undo) for layer in self.layers]
 
     def deltas(self) -> dict[str, Delta]:
-        found = {}
-        for part in self._slices:
-            key = part.matrix.key
-            basis = self._bases.get(key)
-            values = self._free[key].detach().cpu().double()
-            # Twice: the fp32 basis is orthonormal only to 1e-7, and Adam can leave most of A inside its span.
-            for _ in range(2):
-                values = project_off(values, None if basis is None else basis.double())
-            found[key] = Delta.on_slice(part, values.float(), basis)
-        return found
-
-
-class _AddDelta:
-    def __init__(self, part: Slice, basis: Tensor | None) -> None:
-        self._axis, self._index, self._basis = part.axis, part.index, basis
-
-    def __call__(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        free = module.get_parameter(PARAMETER_NAME)
-        # A user's trainer may have moved the model since the update was attached.
-        self._index = self._index.to(free.device)
-        self._basis = None if self._basis is None else self._basis.to(free.device)
-        with torch.autocast(free.device.type, enabled=False):
-            delta = project_off(free, self._basis).to(args[0].dtype)
-        if self._axis == 0:
-            return output.index_add(-1, self._index, (args[0] @ delta.T).to(output.dtype))
-        return output + args[0].index_select(-1, self._index) @ delta.T
+        return {layer.key: layer.delta() for layer in self.layers}
 
 
 class DirectUpdate(Update):
     """Train some of `adapter.weights` themselves, in fp32."""
 
-    def __init__(self, adapter: Adapter, keys: Iterable[str]) -> None:
+    def __init__(self, adapter: Backbone, keys: Iterable[str]) -> None:
         self._weights: dict[str, Weight] = {}
         for key in keys:
             require(key in adapter.weights, unknown("weight", key, adapter.weights))
@@ -164,8 +122,8 @@ class DirectUpdate(Update):
 class RectifiedUpdate(DirectUpdate):
     """Eq. 5 and Appendix C as printed: a mask hook, then a projector hook, on each selected matrix's gradient."""
 
-    def __init__(self, adapter: Adapter, slices: Sequence[Slice], bases: Mapping[str, Tensor]) -> None:
-        super().__init__(adapter, [part.matrix.key for part in slices])
+    def __init__(self, backbone: Backbone, slices: Sequence[Slice], bases: Mapping[str, Tensor]) -> None:
+        super().__init__(backbone, [part.matrix.key for part in slices])
         self._slices = slices
         self._bases = bases
 

@@ -6,7 +6,6 @@ from matplotlib.figure import Figure
 
 from parsp_mm.errors import require, unknown
 from parsp_mm.report.figures import dumbbells, lines, panels
-from parsp_mm.report.section import Cell, Section, Table
 from parsp_mm.report.statistics import (
     Interval,
     change_over_rows,
@@ -16,8 +15,9 @@ from parsp_mm.report.statistics import (
     run_names,
 )
 from parsp_mm.report.summary import SUMMARIES, details_table, metric_of, scored_anchors, stage_names
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.results import averaged_tasks
+from parsp_mm.section import Cell, Section, Table
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.results import averaged_tasks
 
 Groups = Mapping[str, Sequence[RunFolder]]
 

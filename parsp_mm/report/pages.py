@@ -12,14 +12,14 @@ from matplotlib import rc_context
 from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.errors import first_line, require
+from parsp_mm.files import file_name, replacing, write_text
 from parsp_mm.registry import sections as added_sections
 from parsp_mm.report.figures import STYLE
 from parsp_mm.report.run_sections import FOLLOWING, LEADING
-from parsp_mm.report.section import Section
 from parsp_mm.report.summary import SUMMARIES
 from parsp_mm.report.tables import is_numeric, shown, to_csv, to_markdown
-from parsp_mm.runs.files import file_name, replacing, write_text
-from parsp_mm.runs.folder import RunFolder, holds_run
+from parsp_mm.section import Section
+from parsp_mm.store.folder import RunFolder, holds_run
 
 PAGE = "report.html"
 MEANINGS = {

@@ -6,11 +6,11 @@ from statistics import fmean
 
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
-from parsp_mm.report.section import Cell, Section, Table
 from parsp_mm.report.summary import details_table, metric_of, score_table, scored_anchors, stage_names
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import Record
-from parsp_mm.runs.results import averaged_tasks
+from parsp_mm.section import Cell, Section, Table
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Record
+from parsp_mm.store.results import averaged_tasks
 
 UNIT_NAMES = {"ffn": "FFN neurons", "attention": "Attention heads"}
 SAMPLES_PER_TASK = 3

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import stats
 
 from parsp_mm.hashing import digest
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.results import averaged_tasks
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.results import averaged_tasks
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from parsp_mm.metric import Metric
+from parsp_mm.data.metric import Metric
 from parsp_mm.registry import metrics
-from parsp_mm.report.section import Cell, Table
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.record import Entry, Record
+from parsp_mm.section import Cell, Table
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Entry, Record
 
 START = "start"
 SUMMARIES = {"AP": "ap", "FP": "fp", "Forget": "forget", "BWT": "bwt"}

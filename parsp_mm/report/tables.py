@@ -9,7 +9,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from parsp_mm.report.section import Cell, Table
+from parsp_mm.section import Cell, Table
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 WIDTH_IN_A_PIPE = 200

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from parsp_mm import ranks
 from parsp_mm.report.pages import PAGE, write_comparison
-from parsp_mm.report.section import Section
 from parsp_mm.report.summary import SUMMARIES, score_table
 from parsp_mm.report.tables import print_table, shown
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.section import Section
+from parsp_mm.store.folder import RunFolder
 
 
 def print_run(run: RunFolder, folder: Path) -> None:

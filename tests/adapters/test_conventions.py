@@ -10,9 +10,9 @@ from PIL import Image
 
 import tiny_media
 from parsp_mm import Convention, Example, VisionAdapter, registry
-from parsp_mm.backbone.loading import load_skeleton
-from parsp_mm.media.boxes import Halves, centre
-from parsp_mm.media.images import image_file
+from parsp_mm.data.media.boxes import Halves, centre
+from parsp_mm.data.media.images import image_file
+from parsp_mm.model.loading import load_skeleton
 
 NAMES = [name for name, adapter in registry.adapters.entries().items() if issubclass(adapter, VisionAdapter)]
 SIZE = (640, 300)
@@ -70,7 +70,8 @@ def test_each_family_writes_its_own_way(picture, name, kind, written):
 )
 def test_resized_pixels_are_those_of_the_processors_grid(picture, tmp_path, options, seen):
     fitted = load_skeleton(str(tiny_media.save(tmp_path, "qwen2_5_vl")), "auto", options)
-    _, height, width = fitted.process("<|image_pad|>", fitted.load(picture))["image_grid_thw"][0].tolist()
+    inputs = fitted.processor(text=["<|image_pad|>"], **fitted.media["image"].arguments(picture))
+    _, height, width = inputs["image_grid_thw"][0].tolist()
     assert fitted.seen_size(SIZE) == (14 * width, 14 * height) == seen
 
 

@@ -5,10 +5,13 @@ import torch
 
 import tiny
 from parsp_mm import Learner, check_adapter, registry
-from parsp_mm.backbone.check import QUICK, THOROUGH, check_before_training
-from parsp_mm.runs.audit import audit_run
+from parsp_mm.model.adapter import ClassifierAdapter
+from parsp_mm.model.media_adapter import MediaAdapter
+from parsp_mm.store.audit import audit_run
+from parsp_mm.training.checks.check import QUICK, THOROUGH, check_before_training
 
-FAMILIES = [name for name, adapter in registry.adapters.entries().items() if not adapter.medium]
+NOT_TEXT = MediaAdapter, ClassifierAdapter
+FAMILIES = [name for name, adapter in registry.adapters.entries().items() if not issubclass(adapter, NOT_TEXT)]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 

@@ -1,7 +1,5 @@
 """Every registered adapter that sees or hears, on its real transformers class and processor."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -9,11 +7,13 @@ import tiny
 import tiny_media
 from parsp_mm import Example, Learner, ParspError, VisionAdapter, check_adapter, registry
 from parsp_mm.adapters.qwen_vl import Qwen3Vl, Qwen25Vl
-from parsp_mm.backbone.check import QUICK, THOROUGH, check_before_training
-from parsp_mm.backbone.layout_checks import answer_logits
-from parsp_mm.backbone.loading import bind
-from parsp_mm.backbone.media_adapter import MediaAdapter
-from parsp_mm.runs.audit import audit_run
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.decoding import answer
+from parsp_mm.model.loading import bind
+from parsp_mm.model.media_adapter import MediaAdapter
+from parsp_mm.store.audit import audit_run
+from parsp_mm.training.checks.check import QUICK, THOROUGH, check_before_training
+from parsp_mm.training.checks.layout import answer_logits
 
 ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if issubclass(adapter, MediaAdapter)}
 # The whole Omni checkpoint has a test of its own.
@@ -24,7 +24,7 @@ METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 @pytest.mark.parametrize("name", NAMES)
 def test_the_whole_check_passes_with_media(name):
     claims = check_adapter(tiny_media.model(name), tiny_media.processor(name), adapter=name)
-    assert claims == [*QUICK, f"cached {ADAPTERS[name].medium} features give the model's own logits", *THOROUGH]
+    assert claims == [*QUICK, f"cached {ADAPTERS[name].parts[0].kind} features give the model's own logits", *THOROUGH]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -34,7 +34,7 @@ def test_two_tasks_are_learned_with_the_towers_untouched(name, tmp_path, no_figu
     towers = torch.nn.ModuleList(map(learner.model.get_submodule, ADAPTERS[name].frozen_encoders))
     before = tiny.weights(towers)
     learner.protect(tiny.task("sizes", 4, metric="nll"))
-    for task in tiny_media.media_tasks(ADAPTERS[name].medium, tmp_path / "media"):
+    for task in tiny_media.media_tasks(ADAPTERS[name].parts[0].kind, tmp_path / "media"):
         assert learner.evaluate(task) > learner.learn(task)[task.name] + 0.2
     learner.save(tmp_path / "run")
     assert tiny.same_weights(before, tiny.weights(towers))
@@ -59,17 +59,18 @@ def test_cached_batches_equal_the_uncached_model_row_by_row(name, tmp_path):
     adapter = tiny_media.adapter(name)
     check_before_training(adapter)
     assert adapter.shares_prefixes
-    examples = tiny_media.media_tasks(adapter.medium, tmp_path)[0].rows("train")[:5]
+    examples = tiny_media.media_tasks(adapter.parts[0].kind, tmp_path)[0].rows("train")[:5]
     expected = [own_greedy(adapter, example, 3) for example in examples]
     assert not torch.allclose(expected[0], expected[4], atol=0.01), "the medium must matter"
     tokens = [tuple(logits.argmax(dim=1).tolist()) for logits in expected]
-    rows = [replace(adapter.encode(example), targets=own) for example, own in zip(examples, tokens, strict=True)]
+    asked = map(adapter.encode, examples)
+    rows = [Encoded.of(row.prompt, own, media=row.media) for row, own in zip(asked, tokens, strict=True)]
     text = adapter.encode(Example("the ship", "big"))
     for plain in (True, False):
         found = answer_logits(adapter, [*rows, text], plain=plain)[:15]
         torch.testing.assert_close(found, torch.cat(expected), atol=2e-4, rtol=1e-4)
     for adapter.shares_prefixes in (True, False):
-        assert adapter.answer(list(map(adapter.encode, examples)), 3) == [
+        assert answer(adapter, list(map(adapter.encode, examples)), 3) == [
             adapter.prompter.decode(list(one)) for one in tokens
         ]
 
@@ -79,7 +80,7 @@ def test_split_images_are_served_too(tmp_path):
     processor.image_processor.do_image_splitting = True
     adapter = bind("auto", tiny_media.model("idefics3"), processor)
     example = Example("what", "red", image=tiny_media.pictures(tmp_path)["red"])
-    assert len(adapter.encode(example).placeholders) == 5 * 4
+    assert len(adapter.encode(example).media[0].places) == 5 * 4
     torch.testing.assert_close(answer_logits(adapter, [adapter.encode(example)])[:1], own_greedy(adapter, example, 1))
 
 
@@ -119,7 +120,7 @@ def test_the_layout_follows_the_decoder_inside(name):
 @pytest.mark.parametrize("name", ["idefics3", "FLMAudio"])
 def test_full_fine_tuning_leaves_the_cached_features_valid(name, tmp_path):
     learner = Learner(tiny_media.model(name), tiny_media.processor(name), method={"name": "full", "lr": 1e-2})
-    task = tiny_media.media_tasks(ADAPTERS[name].medium, tmp_path)[0]
+    task = tiny_media.media_tasks(ADAPTERS[name].parts[0].kind, tmp_path)[0]
     learner.learn(task)
     adapter, example = bind(name, learner.model, learner.processor), task.rows("train")[0]
     found = answer_logits(adapter, [adapter.encode(example)])[:1]

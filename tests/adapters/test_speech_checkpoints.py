@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner
-from parsp_mm.backbone.layout_checks import answer_logits
-from parsp_mm.learner import teacher_of
-from parsp_mm.media.sounds import load_sound
+from parsp_mm.data.media.sounds import load_sound
+from parsp_mm.training.checks.layout import answer_logits
 
 
 def test_the_thinker_is_taken_from_a_whole_omni_checkpoint(parsp, tmp_path):
@@ -38,7 +37,7 @@ def test_flm_audio_loads_as_published_without_running_its_code(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "remote.py").write_text("raise SystemExit('it ran')")
     codec = (folder / "codec").rename(tmp_path / "mimi")
-    adapter = teacher_of(Learner.from_pretrained(folder, processor={"codec": str(codec)})).adapter
+    adapter = Learner.from_pretrained(folder, processor={"codec": str(codec)})._course.backbone
 
     # The published interface, step by step, on a plain Llama.
     example = Example("what", "a", audio=tiny_media.clips(tmp_path)["blue"])

@@ -1,9 +1,9 @@
 import pytest
 
+from parsp_mm.data.task import sharing_reads
 from parsp_mm.eval.probe import plan_probe
-from parsp_mm.runs.config_file import packaged_configs
-from parsp_mm.runs.grid import plan_runs
-from parsp_mm.task import sharing_reads
+from parsp_mm.studies.config_file import packaged_configs
+from parsp_mm.studies.grid import plan_runs
 
 # These name splits or files that a subset for two cores lacks.
 NEED_WHOLE_SETS = (

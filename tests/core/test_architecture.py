@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from importlinter.cli import lint_imports
 
 import parsp_mm
 
@@ -30,6 +31,11 @@ def test_nothing_imports_a_leaf(folder):
     assert [name for name in names if re.match(rf"(parsp_mm\.|\.\.+)?({'|'.join(LEAVES)})\b", name)] == []
 
 
+def test_imports_run_one_way(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert lint_imports(no_cache=True) == 0
+
+
 def test_the_core_names_no_family_or_data_set():
     names = re.compile(
         r"llama|llava|smolvlm|whisper|coco|vqav2|qwen|gemma|mistral|gpt|phi3|mmlu|parquet|cl.benchmark", re.IGNORECASE
@@ -42,7 +48,7 @@ def test_every_public_name_exists():
 
 
 def test_reading_data_does_not_import_torch(config):
-    script = "import sys; from parsp_mm.cli import app; app(sys.argv[1:], standalone_mode=False); sys.exit('torch' in sys.modules)"  # noqa: E501
+    script = "import sys; from parsp_mm.cli.commands import app; app(sys.argv[1:], standalone_mode=False); sys.exit('torch' in sys.modules)"  # noqa: E501
     done = subprocess.run([sys.executable, "-c", script, "data", config.with_name("sizes.jsonl")], capture_output=True)
     assert (done.returncode, done.stdout.count(b"\n")) == (0, 32)
 

@@ -5,9 +5,8 @@ import torch
 
 import tiny
 from parsp_mm import Learner, ParspError
-from parsp_mm.learner import teacher_of
-from parsp_mm.runs.audit import audit_run
-from parsp_mm.training import TaskTrainer
+from parsp_mm.store.audit import audit_run
+from parsp_mm.training.loop import TaskTrainer
 
 on_gpus = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 METHOD = {"sparsity": 0.3, "rank": 12, "lr": 1e-2}
@@ -22,7 +21,7 @@ def taught(folder, method=METHOD, **settings):
 
 @on_gpus
 def test_a_gpu_gives_the_cpus_regions_and_losses_in_fp32(model_folder):
-    cpu, gpu = (teacher_of(taught(model_folder, device=name, dtype="float32")).record.tasks for name in ("cpu", "cuda"))
+    cpu, gpu = (taught(model_folder, device=name, dtype="float32")._course.record.tasks for name in ("cpu", "cuda"))
     assert cpu[0].region == gpu[0].region
     assert gpu[0].losses == pytest.approx(cpu[0].losses, abs=1e-2)
 

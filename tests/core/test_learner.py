@@ -8,10 +8,9 @@ import transformers
 
 import tiny
 from parsp_mm import DirectUpdate, Learner, Method, ParspError, Task, register_method, registry
-from parsp_mm.learner import teacher_of
-from parsp_mm.method import make_method
-from parsp_mm.runs.audit import audit_run
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.methods.method import make_method
+from parsp_mm.store.audit import audit_run
+from parsp_mm.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -68,7 +67,7 @@ def test_general_prompts_are_protected_only_when_no_anchor_is(capsys):
         learner.protect(tiny.task("sizes"))
         learner.learn(tiny.task("colours"))
     assert "built-in" not in capsys.readouterr().err
-    assert [teacher_of(one).record.tasks[0].constrained for one in (bare, anchored, ablated)] == [True, True, False]
+    assert [one._course.record.tasks[0].constrained for one in (bare, anchored, ablated)] == [True, True, False]
 
 
 def test_a_short_row_limit_drops_the_general_prompts_that_do_not_fit(capsys):
@@ -114,7 +113,7 @@ def test_a_failure_after_merging_leaves_the_learner_as_it_was(monkeypatch):
     for one in (learner, clean):
         one.learn(tiny.task("colours"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("parsp_mm.runs.scoring.score_rows", lambda *_: 1 / 0)
+        patch.setattr("parsp_mm.training.scoring.score_rows", lambda *_: 1 / 0)
         learner.learn(tiny.task("animals"))
     for one in (learner, clean):
         one.learn(tiny.task("animals"))

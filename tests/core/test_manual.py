@@ -7,9 +7,9 @@ from pathlib import Path
 import tiny_media
 from parsp_mm import Task, check_adapter, registry
 from parsp_mm.eval.probe import Probe, plan_probe
-from parsp_mm.runs.config import Config, Join
-from parsp_mm.runs.grid import Grid, plan_runs
-from parsp_mm.training import Training
+from parsp_mm.studies.config import Config, Join
+from parsp_mm.studies.grid import Grid, plan_runs
+from parsp_mm.training.loop import Training
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -8,11 +8,10 @@ import transformers
 
 import tiny
 from parsp_mm import Learner, ParspError, Task
-from parsp_mm.learner import teacher_of
 from parsp_mm.protection.deltas import Delta, merge
 from parsp_mm.protection.spans import extension
 from parsp_mm.protection.subspaces import Subspaces
-from parsp_mm.runs.audit import audit_run
+from parsp_mm.store.audit import audit_run
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -47,7 +46,7 @@ def test_a_tied_head_reloads_with_the_same_logits(method, tmp_path):
 
 def test_the_baseline_is_the_untouched_model_and_the_record_says_what_moved_and_where(finished, model_folder):
     learner, fresh = Learner.load(finished), Learner.from_pretrained(model_folder)
-    record = teacher_of(learner).record
+    record = learner._course.record
     anchor = Task(**record.anchors[0].settings)
     assert learner.results["anchors"]["general"][0] == fresh.evaluate(anchor) != learner.evaluate(anchor)
     base = tiny.weights(fresh.model)

@@ -4,8 +4,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tiny
 from parsp_mm import Example, ParspError, Task
-from parsp_mm.learner import teacher_of
-from parsp_mm.training import rate_factor
+from parsp_mm.training.loop import rate_factor
 
 
 def trained(task=None, method=None, **training):
@@ -15,7 +14,7 @@ def trained(task=None, method=None, **training):
 
 
 def entry(learner):
-    return teacher_of(learner).record.tasks[-1]
+    return learner._course.record.tasks[-1]
 
 
 def test_the_rate_rises_and_falls_linearly():

@@ -8,9 +8,9 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 from parsp_mm import Example, Prediction
+from parsp_mm.data.media.boxes import iou
+from parsp_mm.data.media.images import image_file
 from parsp_mm.eval.places import Affordance, Grounding, best_constant_iou, kld, nss, sim
-from parsp_mm.media.boxes import iou
-from parsp_mm.media.images import image_file
 
 
 def random_boxes(count):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parsp_mm import Example, ParspError, Task
-from parsp_mm.media.images import load_image
+from parsp_mm.data.media.images import load_image
 
 NAMES = ["apple", "aquarium_fish", "baby", "bear"]
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), dtype=np.uint8)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import tiny_media
 from parsp_mm import ParspError, Task
-from parsp_mm.media.images import load_image
+from parsp_mm.data.media.images import load_image
 
 NAME = "COCO_train2014_000000000007.jpg"
 INSTANCES = {

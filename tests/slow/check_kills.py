@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from parsp_mm.runs.folder import RunFolder, holds_run
+from parsp_mm.store.folder import RunFolder, holds_run
 
 KILLS = 50
 # It imports once and forks for each run, so that the kills fall on the work and not on the imports.
@@ -18,9 +18,9 @@ FORKING = """
 import os, sys
 import matplotlib.figure
 from transformers import LlamaForCausalLM
-import parsp_mm.adapters, parsp_mm.runs.grid, parsp_mm.report.terminal
-from parsp_mm import cli
-from parsp_mm.runs import scratch
+import parsp_mm.adapters, parsp_mm.studies.grid, parsp_mm.report.terminal
+from parsp_mm.cli import commands as cli
+from parsp_mm import scratch
 
 matplotlib.figure.Figure.savefig = lambda *_, **__: None
 scratch.SECONDS_BETWEEN_SAVES = 0.05

@@ -3,8 +3,8 @@ import torch
 
 import tiny_media
 from parsp_mm import Example, ParspError
-from parsp_mm.backbone.layout_checks import answer_logits
-from parsp_mm.backbone.loading import bind
+from parsp_mm.model.loading import bind
+from parsp_mm.training.checks.layout import answer_logits
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_long_prompt_loses_words_and_never_placeholders(picture):
     example = Example("the red one " * 50, "big", image=picture, origin="row 3")
     whole, cut = (bind("auto", model, processor, max_tokens=limit).encode(example) for limit in (500, 40))
     assert cut.was_cut and cut.length <= 40
-    assert (cut.placeholders, cut.targets) == (whole.placeholders, whole.targets)
+    assert (cut.media[0].places, cut.targets) == (whole.media[0].places, whole.targets)
     with pytest.raises(ParspError, match=r"row 3: .* takes 6 tokens"):
         bind("auto", model, processor, max_tokens=5).encode(example)
 

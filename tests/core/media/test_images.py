@@ -4,9 +4,9 @@ from PIL import Image
 
 import tiny_media
 from parsp_mm import Example, ParspError, Task
-from parsp_mm.media import images
-from parsp_mm.media.heatmaps import strongest_part
-from parsp_mm.media.images import image_size, load_image
+from parsp_mm.data.media import images
+from parsp_mm.data.media.heatmaps import strongest_part
+from parsp_mm.data.media.images import image_size, load_image
 
 
 def test_a_rotated_photograph_is_set_upright(tmp_path):

@@ -4,7 +4,7 @@ import soundfile
 
 import tiny_media
 from parsp_mm import Example, ParspError, Task
-from parsp_mm.media.sounds import load_sound, sample_count
+from parsp_mm.data.media.sounds import load_sound, sample_count
 
 
 def tone(rate, seconds=1.0):

@@ -9,12 +9,11 @@ import transformers
 
 import tiny
 from parsp_mm import Example, Learner, ParspError, check_adapter
-from parsp_mm.learner import teacher_of
-from parsp_mm.media.images import load_image
-from parsp_mm.method import make_method
-from parsp_mm.runs.audit import audit_run
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.replay import keep_in_reservoir
+from parsp_mm.data.media.images import load_image
+from parsp_mm.methods.method import make_method
+from parsp_mm.store.audit import audit_run
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.replay import keep_in_reservoir
 from tiny_classifiers import learner, task
 
 METHODS = "gpm sgp trgp gpcns gpm+gpcns sgp+gpcns trgp+gpcns owm adam-nscl multitask er-res a-gem full".split()  # noqa: SIM905
@@ -45,7 +44,7 @@ def test_a_stream_learns_resumes_bit_for_bit_and_passes_its_audit(family, method
     assert tiny.same_weights(tiny.weights(whole.model), tiny.weights(resumed.model))
     assert all(map(torch.equal, statistics, whole.model.buffers())) and tiny.hooks(whole.model) == 0
     resumed.save(tmp_path)
-    assert audit_run(tmp_path).failures == [] and teacher_of(resumed).record.tasks[1].delta_norm > 0
+    assert audit_run(tmp_path).failures == [] and resumed._course.record.tasks[1].delta_norm > 0
 
 
 @pytest.mark.parametrize("name", ["small-alexnet", "reduced-resnet18"])
@@ -88,13 +87,13 @@ def test_an_anchor_without_a_head_is_protected(classifiers):
     taught = learner(classifiers["vit"], {"sparsity": 0.3, "rank": 8}, epochs=1)
     taught.protect(replace(task("plain"), test=None))
     taught.learn(task("cold"))
-    assert teacher_of(taught).record.tasks[0].constrained
+    assert taught._course.record.tasks[0].constrained
 
 
 def test_a_failed_task_leaves_no_head_and_a_repeated_head_is_frozen(classifiers):
     taught = learner(classifiers["resnet"], "gpm")
     taught.learn(task("warm"))
-    heads, before = teacher_of(taught).adapter.task_heads, tiny.weights(taught.model)
+    heads, before = taught._course.backbone.task_heads, tiny.weights(taught.model)
     values = heads.values()
     with pytest.raises(KeyError), taught.constrained(task("cold")):
         raise KeyError
@@ -114,7 +113,7 @@ def test_trgp_scores_what_it_trained_and_needs_the_task_id(classifiers, tmp_path
             weight += 0.05 * torch.randn_like(weight)
         in_training = taught.evaluate(cold)
     assert taught.results["matrix"][1][1] == pytest.approx(in_training, rel=1e-3)
-    assert any(name.endswith("scale") for name in teacher_of(taught)._kept_apart())
+    assert any(name.endswith("scale") for name in taught._course.kept_apart())
     with pytest.raises(ParspError, match="needs the task id"):
         taught.ask(Example("", image=cold.rows("test")[0].image))
     with pytest.raises(ParspError, match="cannot be merged"):
@@ -145,7 +144,7 @@ def test_language_models_take_the_same_methods(method, tmp_path, model_folder):
     for name in ("colours", "animals"):
         taught.learn(tiny.task(name))
     taught.save(tmp_path)
-    assert audit_run(tmp_path).failures == [] and teacher_of(taught).record.tasks[1].delta_norm > 0
+    assert audit_run(tmp_path).failures == [] and taught._course.record.tasks[1].delta_norm > 0
 
 
 @pytest.mark.parametrize(("new", "expected"), [([1.0, 1.0], [1.0, 1.0]), ([-1.0, 1.0], [0.0, 1.0])])

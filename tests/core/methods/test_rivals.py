@@ -6,12 +6,11 @@ from torch.nn.functional import cosine_similarity
 
 import tiny
 from parsp_mm import Learner, Lesson, ParspError
-from parsp_mm.learner import teacher_of
-from parsp_mm.methods.data import Data
-from parsp_mm.methods.lora import OrthogonalLora
+from parsp_mm.methods.baselines.data import Data
+from parsp_mm.methods.baselines.lora import OrthogonalLora
 from parsp_mm.protection.deltas import from_tensors
-from parsp_mm.runs.audit import audit_run
-from parsp_mm.runs.record import apart_file, update_file
+from parsp_mm.store.audit import audit_run
+from parsp_mm.store.record import apart_file, update_file
 
 TASKS = ("colours", "animals")
 
@@ -42,7 +41,7 @@ def test_o_loras_penalty_is_the_summed_overlap_and_lowers_it():
         first, second = (from_tensors(run.tensors(update_file(stage))) for stage in (1, 2))
         return sum(float((first[key].values @ second[key].values.T).abs().sum()) for key in first)
 
-    free, held = (teacher_of(taught({"name": "o-lora", "orthogonality": weight})) for weight in (0, 0.5))
+    free, held = (taught({"name": "o-lora", "orthogonality": weight})._course for weight in (0, 0.5))
     assert overlap(held.run) < 0.5 * overlap(free.run)
 
     earlier = [from_tensors(held.run.tensors(update_file(stage))) for stage in (1, 2)]
@@ -62,9 +61,9 @@ def test_o_loras_penalty_is_the_summed_overlap_and_lowers_it():
 
 
 def test_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, tmp_path, no_figures):
-    teacher = teacher_of(learner := taught({"name": "data"}))
-    before, after = (teacher.run.tensors(apart_file(stage)) for stage in (1, 2))
-    matrix = teacher.adapter.blocks[1].output
+    course = (learner := taught({"name": "data"}))._course
+    before, after = (course.run.tensors(apart_file(stage)) for stage in (1, 2))
+    matrix = course.backbone.blocks[1].output
     own = {name: after[f"{matrix.key}/{name}"] for name in ("down", "up", "keys", "attention", "weights")}
     assert all(torch.equal(own[name][:2], before[f"{matrix.key}/{name}"]) for name in ("keys", "attention", "weights"))
     assert own["weights"][2:].abs().min() > 0
@@ -75,7 +74,7 @@ def test_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, t
     expected = (
         matrix.module(x) + low * own["up"][:, :2] @ own["down"][:2] @ x + high * own["up"][:, 2:] @ own["down"][2:] @ x
     )
-    with Data().answering(teacher.adapter, after):
+    with Data().answering(course.backbone, after):
         torch.testing.assert_close(matrix.module(x), expected, atol=1e-5, rtol=1e-4)
 
     with pytest.raises(ParspError, match="cannot be merged"):

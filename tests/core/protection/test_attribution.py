@@ -3,8 +3,8 @@ import torch
 
 import tiny
 from parsp_mm import Example
-from parsp_mm.backbone.batches import Encoded
-from parsp_mm.backbone.lens import Lens
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.lens import Lens
 from parsp_mm.protection.attribution import Attribution, scored_targets
 from parsp_mm.protection.region import attributed_region
 
@@ -112,4 +112,4 @@ def test_scores_do_not_depend_on_padding_or_shared_prefixes():
     ],
 )
 def test_the_first_target_that_differs_is_scored_and_never_the_end_token(answers, count, expected):
-    assert [list(at) for at in scored_targets([Encoded((1,), answer) for answer in answers], count)] == expected
+    assert [list(at) for at in scored_targets([Encoded.of((1,), answer) for answer in answers], count)] == expected

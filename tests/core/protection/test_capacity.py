@@ -6,8 +6,7 @@ from torch.nn.functional import normalize
 
 import tiny
 from parsp_mm import Task
-from parsp_mm.backbone.tracing import Trace
-from parsp_mm.learner import teacher_of
+from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.subspaces import Subspaces
 
 SETTINGS = {"keep": 8, "rows": 99, "positions": None}
@@ -69,7 +68,7 @@ def test_the_record_has_each_tasks_coverage_and_its_repeated_test_rows(tmp_path,
     learner.protect(Task("sizes", tiny.examples("sizes", 8)))
     rows = tiny.examples("colours", 4)
     learner.learn(Task("colours", rows, [*rows[:2], *tiny.examples("animals", 3)]))
-    (entry,) = teacher_of(learner).record.tasks
+    (entry,) = learner._course.record.tasks
     assert (list(entry.coverage), entry.test_rows_in_train) == (["sizes", "colours"], 2)
     learner.save(tmp_path)
     assert (tmp_path / "tables/coverage.csv").read_text().count("\n") == 3

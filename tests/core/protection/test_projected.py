@@ -6,8 +6,7 @@ from torch import nn
 
 import tiny
 import tiny_classifiers
-from parsp_mm.backbone.blocks import Kernel, Matrix, Weight
-from parsp_mm.learner import teacher_of
+from parsp_mm.model.blocks import Kernel, Matrix, Weight
 from parsp_mm.protection.projected import ProjectedSteps, ProjectedUpdate, Projector
 from parsp_mm.protection.sources import gradient_rows
 from parsp_mm.protection.spans import folded, split
@@ -101,8 +100,8 @@ def test_gradient_rows_have_the_spectrum_of_autograds_gradient(family, count, cl
     if family == "resnet":
         learner = tiny_classifiers.learner(classifiers[family], "gpm", epochs=1)
         learner.learn(task := tiny_classifiers.task("warm", count))
-        adapter = teacher_of(learner).adapter
-        rows = teacher_of(learner).workspace.encode(adapter, task, "train")
+        adapter = learner._course.backbone
+        rows = learner._course.workspace.encode(adapter, task, "train")
     else:
         rows = tiny.encoded(adapter := tiny.adapter(family), count=count)
     found = gradient_rows(adapter, adapter.matrices, rows)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parsp_mm.method import make_method
+from parsp_mm.methods.method import make_method
 from parsp_mm.protection.projected import Projector
 from parsp_mm.protection.spans import Seen, folded, split
 

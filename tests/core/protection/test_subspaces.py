@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import tiny
 from parsp_mm import Example, ParspError
-from parsp_mm.backbone.batches import Encoded
+from parsp_mm.model.batches import Encoded
 from parsp_mm.protection import sources
 from parsp_mm.protection.memory import fold
 from parsp_mm.protection.sources import sample_positions
@@ -92,7 +92,7 @@ def test_memory_is_bounded_and_shared_between_matrices_with_one_input():
 
 
 def test_half_of_the_sampled_positions_are_answers():
-    rows = [Encoded((1,) * 20, (2, 3))] * 50
+    rows = [Encoded.of((1,) * 20, (2, 3))] * 50
     chosen = [at for some in sample_positions(rows, 60, 0) for at in some]
     assert (len(chosen), sum(at >= 19 for at in chosen)) == (60, 30)
     assert max(chosen) < 21

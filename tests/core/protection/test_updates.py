@@ -4,6 +4,7 @@ import torch
 import tiny
 from parsp_mm import Example, Learner, Task
 from parsp_mm.protection.deltas import Delta, merged
+from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.promises import merge_and_measure
 from parsp_mm.protection.region import random_region, region_slices
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, attached
@@ -45,7 +46,7 @@ def test_no_optimiser_can_leave_the_region_or_the_null_space(family, optimiser):
     slices = region_slices(adapter, random_region(adapter, 0.4, 0))
     bases = {part.matrix.key: random_basis(part.shape[1]) for part in slices}
     before = {key: weight.values.clone() for key, weight in adapter.weights.items()}
-    update = ConstrainedUpdate(slices, bases)
+    update = ConstrainedUpdate([NullSpaceLayer(part, bases.get(part.matrix.key)) for part in slices])
     with attached(adapter, update, 0):
         stepper = optimiser(adapter.model.parameters(), lr=1e-2, weight_decay=0.5)
         for _ in range(5):

@@ -7,7 +7,7 @@ from playwright.sync_api import sync_playwright
 from parsp_mm import Section, Table, registry
 from parsp_mm.report.pages import write_comparison, write_run_report
 from parsp_mm.report.tables import to_csv, to_markdown
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.store.folder import RunFolder
 
 SCRIPT = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 FORMULA = "=HYPERLINK(A1)"

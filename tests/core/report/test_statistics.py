@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from parsp_mm.report.statistics import paired_difference
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.store.folder import RunFolder
 
 
 def with_scores(finished, seed, scores):

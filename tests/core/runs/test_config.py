@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from parsp_mm import ParspError
-from parsp_mm.runs.grid import plan_runs
+from parsp_mm.studies.grid import plan_runs
 
 MISTAKES = {
     "trainng.epochs=1": "unknown key 'trainng'. Did you mean 'training'?",

@@ -4,8 +4,8 @@ import statistics
 import pytest
 
 from parsp_mm import ParspError
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.grid import plan_runs
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.studies.grid import plan_runs
 
 GRID = """
 grid:

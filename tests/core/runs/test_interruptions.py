@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from parsp_mm.runs import scratch
-from parsp_mm.runs.folder import LOCK, RunFolder
+from parsp_mm import scratch
+from parsp_mm.store.folder import LOCK, RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -39,7 +39,7 @@ def test_a_run_cut_off_at_any_write_ends_as_an_unbroken_one(parsp, config, tmp_p
         assert parsp("run", config, "--out", tmp_path / "run", *options).status == 0
 
     assert len(cuts) > 30
-    monkeypatch.setattr("parsp_mm.runs.stream.write_run_report", lambda _: None)
+    monkeypatch.setattr("parsp_mm.studies.stream.write_run_report", lambda _: None)
     said = ""
     for cut in cuts if method == "parsp" else cuts[::3]:
         resumed = parsp("run", config, "--out", cut, *options)

@@ -12,12 +12,11 @@ from bs4 import BeautifulSoup
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner, Task
+from parsp_mm.data.media.images import load_image
 from parsp_mm.eval.vqa import Vqa
-from parsp_mm.evaluation import score_rows
-from parsp_mm.learner import teacher_of
-from parsp_mm.media.images import load_image
-from parsp_mm.runs.scratch import Scratch
-from parsp_mm.training import _in_runs
+from parsp_mm.model.evaluation import score_rows
+from parsp_mm.scratch import Scratch
+from parsp_mm.training.loop import _in_runs
 
 VISION = """\
 model: ./model
@@ -135,7 +134,7 @@ def test_runs_keep_every_row_and_put_a_pictures_rows_together(tmp_path):
     ]
     ordered = _in_runs(rows, 2, seed=0)
     assert set(ordered) == set(rows) and len(ordered) == 12
-    assert all(first.medium == second.medium for first, second in zip(ordered[::2], ordered[1::2], strict=True))
+    assert all(first.media_key == second.media_key for first, second in zip(ordered[::2], ordered[1::2], strict=True))
 
 
 @pytest.fixture
@@ -187,8 +186,8 @@ def test_peak_pooling_gives_a_constant_token_and_one_for_the_clip(parsp, speech,
     frames = learner.model.audio_tower(mel).last_hidden_state[0]
     expected = torch.stack([0 * frames[0], frames.max(dim=0).values - frames.mean(dim=0)])
     torch.testing.assert_close(learner.model.pooled_frames(mel, 2), expected)
-    row = teacher_of(learner).adapter.encode(Example("", "a", audio=tmp_path / "clips/red.wav"))
-    assert len(row.placeholders) == 2
+    row = learner._course.backbone.encode(Example("", "a", audio=tmp_path / "clips/red.wav"))
+    assert len(row.media[0].places) == 2
 
 
 def test_a_clip_too_long_for_the_joined_model_is_found_before_the_projector_trains(parsp, speech, tmp_path):

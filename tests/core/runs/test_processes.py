@@ -10,7 +10,7 @@ import torch
 
 import tiny
 from parsp_mm import Learner, ParspError
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -24,10 +24,11 @@ OPTIONS = [word for setting in SETTINGS for word in ("--set", setting)]
 LAUNCHED = """
 import os, signal, sys
 import matplotlib.figure
-from parsp_mm import cli, ranks
-from parsp_mm.backbone import batches
-from parsp_mm.runs.scratch import Scratch
-from parsp_mm.training import TaskTrainer
+from parsp_mm import ranks
+from parsp_mm.cli import commands as cli
+from parsp_mm.model import batches
+from parsp_mm.scratch import Scratch
+from parsp_mm.training.loop import TaskTrainer
 
 matplotlib.figure.Figure.savefig = lambda *_, **__: None
 batches.ROWS_PER_PASS = 5

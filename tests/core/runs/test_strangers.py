@@ -17,9 +17,9 @@ import tiny
 import tiny_classifiers
 import tiny_media
 from parsp_mm import Example, Learner, ParspError, Prediction, Task, registry
-from parsp_mm.runs.folder import RunFolder
-from parsp_mm.runs.grid import plan_runs
-from parsp_mm.teaching import Teacher
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.studies.grid import plan_runs
+from parsp_mm.training.session import Session
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -65,7 +65,7 @@ def test_places_under_exact_match_get_a_warning(capsys):
 CAPPED = """
 import resource, sys
 from parsp_mm import ParspError, Task
-from parsp_mm.runs.config_file import read_config
+from parsp_mm.studies.config_file import read_config
 from pathlib import Path
 
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
@@ -125,15 +125,16 @@ def test_any_answer_gets_a_score_in_range(text):
 
 
 def test_ctrl_c_says_how_to_go_on_and_loses_no_task(parsp, config, finished, tmp_path, monkeypatch):
-    conclude = Teacher._conclude
+    conclude = Session.finish
 
-    def interrupted(teacher, *arguments):
-        if teacher.stage == 1:
+    def interrupted(session):
+        if session.course.stage == 1:
+            session.discard()
             raise KeyboardInterrupt
-        conclude(teacher, *arguments)
+        conclude(session)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Teacher, "_conclude", interrupted)
+        patch.setattr(Session, "finish", interrupted)
         stopped = parsp("run", config, "--out", tmp_path / "run")
     assert (stopped.status, "the same command goes on" in stopped.err) == (130, True)
     assert "1 of 2 tasks finished" in parsp("run", config, "--out", tmp_path / "run").err

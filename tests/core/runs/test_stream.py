@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
-from parsp_mm.runs.files import checksum
-from parsp_mm.runs.folder import RunFolder
+from parsp_mm.files import checksum
+from parsp_mm.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

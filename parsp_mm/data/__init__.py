@@ -1,0 +1,1 @@
+"""Rows, tasks, and what a metric is."""

@@ -1,0 +1,227 @@
+"""A task: named rows, where they come from, and how they are scored."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import mode
+from typing import Any, Literal
+
+from parsp_mm.data.examples import FILES, Example, Source, composed
+from parsp_mm.data.locations import Location
+from parsp_mm.data.media.cache import content_key
+from parsp_mm.data.media_rows import mirror_images, with_checked_media, without_long_clips
+from parsp_mm.data.metric import Metric
+from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
+from parsp_mm.hashing import digest, sample
+from parsp_mm.registry import formats, metrics
+
+Rows = str | Path | Sequence[str | Path] | Sequence[Example] | None
+SPLITS = ("train", "validation", "test")
+
+# Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
+ROW_LIMIT_SEED = 0
+MAX_ROW_CHARACTERS = 10_000_000
+CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
+_shared_reads: list[dict[str, list[Example]]] = []
+
+
+@contextmanager
+def sharing_reads() -> Iterator[None]:
+    """Inside the block, tasks that take their rows from the same place read it once."""
+    _shared_reads.append({})
+    try:
+        yield
+    finally:
+        _shared_reads.pop()
+
+
+@dataclass(frozen=True)
+class Task:
+    """Each split is a list of examples, or one or more paths; with `dataset`, names. Anchors are tasks too."""
+
+    name: str
+    train: Rows = None
+    test: Rows = None
+    metric: str = "accuracy"
+    validation: Rows = field(default=None, kw_only=True)
+    """Rows for early stopping."""
+    format: str | None = field(default=None, kw_only=True)
+    dataset: str | None = field(default=None, kw_only=True)
+    columns: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    instruction: str = field(default="", kw_only=True)
+    """For rows that have none; likewise `choices`."""
+    choices: Sequence[str] = field(default=(), kw_only=True)
+    classes: str | Sequence[str] = field(default=(), kw_only=True)
+    """Only rows with these answers; `3/10` is the third of ten equal groups of the sorted answers."""
+    max_train_rows: int | None = field(default=None, kw_only=True)
+    max_validation_rows: int | None = field(default=None, kw_only=True)
+    max_test_rows: int | None = field(default=None, kw_only=True)
+    max_seconds: float | None = field(default=None, kw_only=True)
+    """Rows with a longer clip are left out, and counted."""
+    mirror: bool = field(default=False, kw_only=True)
+    """Also train on each picture's mirror image."""
+    max_text_tokens: int | None = field(default=None, kw_only=True)
+    """Limits each row's prompt, not counting instruction, choices or answer."""
+    cut: Literal["middle", "end"] = field(default="middle", kw_only=True)
+    """What a prompt over its limit loses."""
+    max_new_tokens: int | None = field(default=None, kw_only=True)
+    """Default: a few more than the longest test answer has."""
+    lr: float | None = field(default=None, kw_only=True)
+    """Replaces the run's for this task; likewise `epochs`."""
+    epochs: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")
+        require(self.cut in ("middle", "end"), f"cut must be 'middle' or 'end', not {self.cut!r}")
+        if isinstance(self.classes, str):
+            group = CLASS_GROUP.fullmatch(self.classes)
+            is_group = group is not None and 0 < int(group[1]) <= int(group[2])
+            require(is_group, f"classes must be a list of answers or a group such as 3/10, not {self.classes!r}")
+        limits = [f"max_{split}_rows" for split in SPLITS]
+        require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
+
+    def rows(self, split: str) -> list[Example]:
+        """One split's examples, read once; none if the task lacks that split."""
+        if split not in self._read:
+            self._read[split] = [] if getattr(self, split) is None else self._load(split)
+        return self._read[split]
+
+    def digests(self) -> dict[str, str]:
+        """Read and check everything, and identify each split's content."""
+        metrics.get(self.metric)
+        found = {split: self.digest(split) for split in SPLITS if self.rows(split)}
+        require(
+            "validation" not in found or found["validation"] != found.get("test"),
+            f"task '{self.name}': its validation rows are its test rows, and early stopping must never see those",
+        )
+        return found
+
+    def digest(self, split: str) -> str:
+        if split not in self._digests:
+            self._digests[split] = digest([_content(row) for row in self.rows(split)])
+        return self._digests[split]
+
+    @cached_property
+    def answer_classes(self) -> tuple[str, ...]:
+        """What a classifier chooses among: the choices, or else every answer that is trained."""
+        rows = self.rows("train") or self.rows("test")
+        return tuple(sorted({name for row in rows for name in row.choices or (row.answer,)}))
+
+    def test_rows_in_train(self) -> int:
+        """By input alone, whatever its letter case and spacing."""
+
+        def question(row: Example) -> tuple[str, ...]:
+            files = (content_key(path) for path in (row.image, row.audio) if path)
+            return *f"{row.instruction} {row.prompt}".lower().split(), *files
+
+        seen = set(map(question, self.rows("train")))
+        return sum(question(row) in seen for row in self.rows("test"))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that differ from the defaults. Rows given in memory are left out."""
+        blank = Task("-")
+        settings = {item.name: getattr(self, item.name) for item in fields(self)}
+        settings["choices"] = tuple(self.choices)
+        for split in SPLITS:
+            paths = [path if self.dataset else str(Path(path).resolve()) for path in as_locations(settings[split])]
+            settings[split] = paths[0] if len(paths) == 1 else paths or None
+        return {key: value for key, value in settings.items() if key == "name" or value != getattr(blank, key)}
+
+    @cached_property
+    def _read(self) -> dict[str, list[Example]]:
+        return {}
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return {}
+
+    @cached_property
+    def _kept_answers(self) -> set[str]:
+        """From the train rows, so that every split has the same."""
+        known = {row.answer for row in self._all_rows("train" if self.train else "test")}
+        if not isinstance(self.classes, str):
+            for name in (names := [composed(name) for name in self.classes]):
+                require(name in known, f"task '{self.name}': {unknown('class', name, known)}")
+            return set(names)
+        number, count = map(int, self.classes.split("/"))
+        require(count <= len(known), f"task '{self.name}': {len(known)} classes do not make {count} groups")
+        # Numbered classes in their numbers' order.
+        ordered = sorted(known, key=lambda name: (len(name) if name.isdigit() else 0, name))
+        return set(ordered[len(known) * (number - 1) // count : len(known) * number // count])
+
+    def _all_rows(self, split: str) -> list[Example]:
+        if locations := as_locations(getattr(self, split)):
+            return [row for location in locations for row in self._read_location(location)]
+        return _with_origins(list(getattr(self, split)), f"task '{self.name}', {split}")
+
+    def _load(self, split: str) -> list[Example]:
+        examples = self._all_rows(split)
+        if self.classes:
+            examples = [row for row in examples if row.answer in self._kept_answers]
+            require(bool(examples), f"task '{self.name}': no {split} row has one of its classes")
+        metric = metrics.get(self.metric)()
+        completed = [self._complete(row, metric) for row in examples]
+        # Only the rows that are used: decoding every picture of a large set would take an hour.
+        rows = [
+            with_checked_media(row) for row in sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
+        ]
+        rows = without_long_clips(rows, self.max_seconds, f"{self.name}, {split}") if self.max_seconds else rows
+        return rows + mirror_images(rows) if self.mirror and split == "train" else rows
+
+    def _read_location(self, text: str) -> list[Example]:
+        location = Location.parse(text)
+        source = Source(
+            location=location.path, part=location.part, dataset=self.dataset, columns=self.columns, options=self.options
+        )
+        reads, key = _shared_reads[-1] if _shared_reads else {}, digest(self.format, source)
+        if key not in reads:
+            reads[key] = _with_origins(formats.get(self.format or "auto")(source), location.path)
+        examples = location.select(reads[key])
+        require(bool(examples), f"{text}: no rows")
+        return examples
+
+    def _complete(self, example: Example, metric: Metric) -> Example:
+        with naming(example.origin):
+            length = sum(map(len, (example.prompt, example.answer, example.instruction, *example.choices)))
+            require(
+                length <= MAX_ROW_CHARACTERS, f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}"
+            )
+            answer = example.answer or (mode(example.answers) if example.answers else "")
+            request = example.request or metric.request or ("box" if example.has_place and not answer else "")
+            if request in ("box", "affordance"):
+                require(example.has_place, "the row has no box, point or heatmap")
+                require(bool(example.prompt.strip()), "the prompt is empty; it must say what is to be found")
+            else:
+                require(bool(answer.strip()), "the answer is empty")
+            require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")
+            instruction, choices = example.instruction or self.instruction, example.choices or self.choices
+            example = replace(example, answer=answer, request=request, instruction=instruction, choices=choices)
+            metric.check(example)
+        return example
+
+
+def as_locations(rows: Rows) -> list[str]:
+    """Empty for rows that are given in memory."""
+    given = [rows] if isinstance(rows, str | os.PathLike) else rows if isinstance(rows, Sequence) else []
+    paths = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
+    return paths if len(paths) == len(given) else []
+
+
+def _with_origins(examples: Sequence[object], where: str) -> list[Example]:
+    require(bool(examples), f"{where}: no rows")
+    checked = []
+    for number, row in enumerate(examples, start=1):
+        if not isinstance(row, Example):
+            raise ParspError(f"{where}, row {number}: expected an Example, found {type(row).__name__}")
+        checked.append(row if row.origin else replace(row, origin=f"{where}, row {number}"))
+    return checked
+
+
+def _content(example: Example) -> dict[str, Any]:
+    """Media count by what is in them, so that they may move."""
+    return {key: content_key(value) if key in FILES else value for key, value in example.to_dict().items()}

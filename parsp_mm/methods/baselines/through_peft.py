@@ -1,0 +1,36 @@
+"""What the methods that peft implements have in common."""
+
+from abc import abstractmethod
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.protection.updates import Update
+
+
+class PeftUpdate(Update):
+    """Wraps every FFN and attention matrix of the decoder."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._model = backbone.model
+        self._matrices = {matrix.module: matrix for block in backbone.blocks for matrix in block.matrices}
+        self.is_transposed = any(matrix.weight.transposed for matrix in self._matrices.values())
+        self.layers: dict[str, Any] = {}
+        """peft's wrappers, by weight key."""
+
+    @abstractmethod
+    def config(self, target_modules: str) -> Any: ...
+
+    def attach(self, undo: ExitStack) -> list[nn.Parameter]:
+        import peft
+
+        # Whole paths, since towers reuse the decoder's names.
+        paths = {
+            path: self._matrices[module] for path, module in self._model.named_modules() if module in self._matrices
+        }
+        wrapped: Any = peft.get_peft_model(self._model, self.config("|".join(paths)))
+        undo.callback(wrapped.unload)
+        self.layers = {matrix.key: self._model.get_submodule(path) for path, matrix in paths.items()}
+        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]

@@ -1,0 +1,151 @@
+"""The contract of a continual-learning method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Literal, get_args
+
+from torch import Tensor, nn
+
+from parsp_mm.errors import ModelError, from_settings, require, require_positive, unknown
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.updates import Update
+from parsp_mm.registry import methods
+from parsp_mm.scratch import Scratch
+
+REFERENCE_SIZE = 106e6
+"""Entries in the layers' matrices of the model on which the reference rates were chosen."""
+
+REGION = "region"
+NULL_SPACE = "null space"
+
+Optimiser = Literal["adamw", "sgd"]
+Backward = Callable[[list[Encoded]], Tensor]
+"""Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    """What a method may look at when a task begins."""
+
+    adapter: Backbone
+    """The model, bound to its adapter."""
+    rows: Sequence[Encoded]
+    seed: int
+    memory: Memory | None = None
+    scratch: Scratch = field(default_factory=Scratch)
+    """For slow results that should outlive an interruption."""
+    earlier_deltas: Callable[[], Iterable[Mapping[str, Delta]]] = tuple
+    """Reads each earlier task's deltas, by weight key."""
+    kept_apart: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the last task's update kept apart from the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    """A method is a frozen dataclass whose fields are its config keys. It holds no state."""
+
+    lr: float | None = None
+    """None: `reference_lr`, lowered for a larger model."""
+    replay: float = 0.0
+    """The share of each old task's training rows to keep and mix into later tasks."""
+    optimiser: Optimiser = "adamw"
+
+    reference_lr: ClassVar[float] = 1e-4
+    lr_exponent: ClassVar[float] = 0.5
+    unmergeable: ClassVar[str] = ""
+    """Why there is no plain export, if there is none."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "lr")
+        require(0 <= self.replay <= 1, f"replay must be a share from 0 to 1, not {self.replay}")
+        require(self.optimiser in get_args(Optimiser), unknown("optimiser", self.optimiser, get_args(Optimiser)))
+
+    def check(self, backbone: Backbone) -> None:  # noqa: B027
+        """Refuse a model that this method cannot serve. It may have no weights yet."""
+
+    @abstractmethod
+    def begin(self, lesson: Lesson) -> Update:
+        """Decide what this task trains."""
+
+    @property
+    def promises(self) -> tuple[str, ...]:
+        """What the audit holds the method to."""
+        return ()
+
+    @property
+    def protects_anchors(self) -> bool:
+        return False
+
+    @property
+    def reservoir(self) -> int:
+        """How many old rows are kept for `rehearse`."""
+        return 0
+
+    @property
+    def keeps_rows(self) -> bool:
+        return bool(self.replay or self.reservoir)
+
+    def rehearse(
+        self, backward: Backward, rows: list[Encoded], old: list[Encoded], parameters: Sequence[nn.Parameter]
+    ) -> Tensor:
+        """One step's gradient, given as many rows from the reservoir as new ones."""
+        return backward(rows + old)
+
+    def trained_weights(self, backbone: Backbone) -> int:
+        """About how many one task trains, for the estimate of memory."""
+        return sum(weight.parameter.numel() for weight in backbone.weights.values())
+
+    def new_memory(self) -> Memory | None:
+        """None: the method remembers nothing of old tasks."""
+        return None
+
+    def capacity(self, memory: Memory) -> dict[str, dict[str, float]]:
+        return {}
+
+    def coverage(self, memory: Memory) -> list[float]:
+        """For each of the tasks last remembered, the share of its energy that is protected now."""
+        return []
+
+    def answering(self, backbone: Backbone, kept_apart: Mapping[str, Tensor]) -> AbstractContextManager[object]:
+        """Puts what was kept apart on the model, while it is scored or asked."""
+        return nullcontext()
+
+    def require_mergeable(self) -> None:
+        require(
+            not self.unmergeable,
+            f"this method cannot be merged into a plain checkpoint: {self.unmergeable}. "
+            "Use the run through `parsp ask`, `parsp eval` or `Learner.load`.",
+        )
+
+    def learning_rate(self, backbone: Backbone) -> float:
+        scaled = self.reference_lr * min(1.0, REFERENCE_SIZE / backbone.size) ** self.lr_exponent
+        return self.lr or float(f"{scaled:.2g}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def require_units(backbone: Backbone) -> None:
+    if not backbone.blocks:
+        raise ModelError(
+            "this method works on the neurons and heads of transformer layers, and the model offers none; "
+            "gpm, gpcns and their kin take any classifier"
+        )
+
+
+def method_class(name: str) -> type[Method]:
+    found: type[Method] = methods.load(name)
+    require(isinstance(found, type) and issubclass(found, Method), f"{name} is not a subclass of Method")
+    return found
+
+
+def make_method(settings: Mapping[str, Any]) -> Method:
+    """From `{"name": ..., "setting": ...}`."""
+    given = dict(settings)
+    chosen = method_class(given.pop("name", "parsp"))
+    return from_settings(chosen, given, "method")

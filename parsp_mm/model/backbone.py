@@ -1,0 +1,256 @@
+"""A model bound to its adapter: its blocks and weights, and the way from an example to its logits."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from parsp_mm.console import without_library_bars
+from parsp_mm.data.examples import Example
+from parsp_mm.data.metric import Prediction
+from parsp_mm.errors import ParspError, require
+from parsp_mm.model.adapter import Adapter
+from parsp_mm.model.batches import Batch, Encoded, padded_batch, sent
+from parsp_mm.model.blocks import Block, Matrix, Weight
+from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
+from parsp_mm.model.lens import Lens
+from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
+from parsp_mm.model.prompts import Prompter
+from parsp_mm.model.task_heads import TaskHeads
+from parsp_mm.registry import adapters
+
+DEFAULT_MAX_TOKENS = 2048
+
+
+class Backbone:
+    """The adapter's declarations can be read from it too."""
+
+    task_heads: TaskHeads | None = None
+    """Only a classifier has them."""
+
+    def __init__(self, adapter: Adapter, *, system: str | None = None, max_tokens: int | None = None) -> None:
+        self.adapter = adapter
+        self.model, self.config = adapter.model, adapter.config
+        family = adapters.entries().get(self.config.model_type) if adapter.holds_any_decoder else None
+        self._of_decoder: Adapter = family(adapter.model, adapter.processor) if family else adapter
+        self.shares_prefixes: bool = self.__getattr__("shares_prefixes")
+        self.shared_tree: TokenTree | None = None
+        self._system = system
+        self._max_tokens = max_tokens
+        self.dtype: torch.dtype = self.model.dtype
+        self._find_parts()
+
+    def __getattr__(self, name: str) -> Any:
+        adapter = object.__getattribute__(self, "adapter")
+        is_own = any(name in vars(one) for one in (adapter, *type(adapter).__mro__) if one is not Adapter)
+        return getattr(adapter if is_own else object.__getattribute__(self, "_of_decoder"), name)
+
+    def _find_parts(self) -> None:
+        self.decoder_module = self._from_model("decoder") or self.model.get_decoder()
+        self.head_module = self._from_model("head") or self.model.get_output_embeddings()
+        if not isinstance(self.head_module, nn.Linear):
+            raise AdapterError("`head`", "it must name the linear layer that gives the logits", self.model)
+        self._find_layers()
+
+    def _find_layers(self) -> None:
+        model = self.model
+        stack = find_module(self.decoder_module, self.layers, "layers", "the decoder")
+        if not isinstance(stack, nn.ModuleList | nn.Sequential):
+            raise AdapterError("`layers`", f"'{self.layers}' is not a list of layers", self.decoder_module)
+        for path in self.frozen_encoders:
+            if stack in find_module(model, path, "frozen_encoders", "the model").modules():
+                raise AdapterError("`decoder` or `layers`", f"they lead into the frozen encoder '{path}'", model)
+        self.final_norm_module = find_module(self.decoder_module, self.final_norm, "final_norm", "the decoder")
+        self.layouts = [LayerLayout(self.__getattr__, index, layer) for index, layer in enumerate(stack)]
+        self.blocks: list[Block] = [block for layout in self.layouts for block in layout.blocks]
+        self.size = sum(weight.numel() for weight in stack.parameters() if weight.dim() > 1)
+        """Entries of the layers' matrices, of which `sparsity` is a share."""
+
+    # Examples in, answers out.
+
+    def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
+        for kind in ("image", "audio"):
+            require(
+                getattr(example, kind) is None,
+                f"{example.origin or 'the prompt'}: the {type(self.adapter).__name__} adapter takes no {kind}",
+            )
+        return self.prompter.encode(self.worded(example), max_text_tokens, cut)
+
+    def worded(self, example: Example) -> Example:
+        """The example with its request and its answer in the model's own words."""
+        require(example.request in ("", "short-answer"), f"{example.origin or 'the prompt'}: a place needs an image")
+        prompt = example.prompt + (self.short_answer if example.request else "")
+        return replace(example, prompt=prompt, answer=example.answer and example.answer + self.answer_closing)
+
+    def render(self, example: Example) -> str:
+        return self.prompter.render(self.worded(example))
+
+    def read(self, example: Example, text: str) -> Prediction:
+        """From the model's own words back to an answer."""
+        return Prediction(text=text.partition(self.answer_closing)[0] if self.answer_closing else text)
+
+    def prepare(self, rows: Sequence[Encoded]) -> None:
+        """Do ahead of time what these rows' batches would otherwise wait for."""
+
+    def embed(self, inputs: dict[str, Any], rows: Sequence[Encoded], places: Sequence[Tensor]) -> dict[str, Any]:
+        """Add the rows' media to the inputs of their tokens, which lie at these flat places."""
+        return inputs
+
+    def media_probes(self) -> list[Example]:
+        """Rows with media, for the check."""
+        return []
+
+    def general_examples(self) -> list[Example]:
+        """What to protect when a run has no anchor."""
+        pairs = json.loads(resources.files(__package__).joinpath("general_prompts.json").read_text("utf-8"))
+        fitting = []
+        for prompt, answer in pairs:
+            with suppress(ParspError):
+                self.encode(example := Example(prompt, answer))
+                fitting.append(example)
+        return fitting
+
+    def probe_rows(self) -> list[Encoded]:
+        """What the check runs on: rows that differ in length and share a start, of tokens that differ.
+
+        Drawn from the vocabulary, since a small tokenizer may turn every word of a real text into the same token.
+        """
+        tokenizer, generator = self.prompter.tokenizer, random.Random(0)
+        size = min(len(tokenizer), self.head_module.out_features)
+        ordinary = sorted(set(range(size)) - set(tokenizer.added_tokens_decoder)) or range(size)
+        start, *rests = (tuple(generator.choices(ordinary, k=count)) for count in (5, 11, 7, 9))
+        return [Encoded.of(start + rest[:-4], rest[-4:]) for rest in rests]
+
+    @contextmanager
+    def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
+        """The model's inputs for these rows. Run the forward and the backward pass inside."""
+        if not plain and self.can_share(max(row.length for row in rows)):
+            tree = self.shared_tree or TokenTree(self.device)
+            inputs, places = tree.grow([row.inputs for row in rows], [row.length - row.predicting[0] for row in rows])
+            batch = Batch(rows, self.embed(inputs, rows, places), places)
+            with tree_attention(self.config):
+                yield batch
+        else:
+            batch = padded_batch(rows, self.prompter.filler, self.device)
+            yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
+
+    def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
+        """The model's own logits in fp32, with the head applied at these flat positions only."""
+
+        def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0].flatten(0, -2).index_select(0, sent(positions, args[0].device))[None]
+
+        with self.head_module.register_forward_pre_hook(narrow):
+            logits: Tensor = self.model(**inputs, use_cache=False).logits
+        return logits[0].float()
+
+    @contextmanager
+    def sharing_prompts(self) -> Iterator[None]:
+        """Passes without gradients inside the block compute a prompt only once. Only answer positions can be read."""
+        self.shared_tree = TokenTree(self.device, past={})
+        try:
+            yield
+        finally:
+            self.shared_tree = None
+
+    def set_training(self, mode: bool) -> None:
+        self.decoder_module.train(mode)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout, whatever mode a user's loop has left the model in."""
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train(was_training)
+
+    def save(self, folder: Path) -> None:
+        """A plain checkpoint, set to decode as it was scored."""
+        with without_library_bars():
+            self.model.save_pretrained(folder)
+        self.greedy_config.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
+    # Derived from the above.
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.head_module.weight.device)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        stops = self.model.generation_config.eos_token_id
+        return Prompter(self.processor, stops, self._system, self._limit, self.answer_opening)
+
+    @property
+    def greedy_config(self) -> GenerationConfig:
+        """Without the sampling and the repetition penalty that a checkpoint may ship with."""
+        start, stops = self.model.generation_config.bos_token_id, self.prompter.stop_tokens
+        return GenerationConfig(
+            bos_token_id=start, eos_token_id=stops, pad_token_id=self.prompter.filler, do_sample=False
+        )
+
+    @property
+    def encoding_key(self) -> tuple[object, ...]:
+        """Adapters that agree in this encode alike."""
+        tokenizer = self.prompter.tokenizer
+        return type(self.adapter), tokenizer.name_or_path, str(tokenizer.init_kwargs), self._system, self.prompter.limit
+
+    @property
+    def is_tied(self) -> bool:
+        return self.head_module.weight is self.model.get_input_embeddings().weight
+
+    def lens(self) -> Lens:
+        return Lens.build(self.final_norm_module, self.head_module, self.logit_scale, self.logit_cap)
+
+    def lens_for(self, row: Encoded) -> Lens:
+        return self.lens()
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for block in self.blocks for matrix in block.matrices]
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Every weight that a method may change, under the key by which a stored run knows it."""
+        found = {matrix.key: matrix.weight for matrix in self.matrices}
+        seen = {id(weight.parameter) for weight in found.values()}
+        seen |= {id(frozen) for path in self.frozen_encoders for frozen in self.model.get_submodule(path).parameters()}
+        for prefix, part in (("decoder", self.decoder_module), ("head", self.head_module)):
+            for path, module in part.named_modules(prefix=prefix):
+                for name, parameter in module.named_parameters(prefix=path, recurse=False):
+                    if id(parameter) not in seen:
+                        seen.add(id(parameter))
+                        linear = linear_weight(module)
+                        found[name] = linear if linear and linear.parameter is parameter else Weight(parameter)
+        return found
+
+    @property
+    def _limit(self) -> int:
+        return min(self._max_tokens or DEFAULT_MAX_TOKENS, self.context)
+
+    @property
+    def context(self) -> int:
+        return int(getattr(self.config, "max_position_embeddings", None) or 10**9)
+
+    def can_share(self, length: int) -> bool:
+        return self.shares_prefixes and length <= exact_length(self.config)
+
+    def _from_model(self, field: str) -> Any:
+        path = getattr(self, field)
+        return None if path is None else find_module(self.model, path, field, "the model")

@@ -1,0 +1,142 @@
+"""Encoded rows and batches: all that attribution, remembering, training and scoring know of a model's inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ROWS_PER_PASS = 32
+POSITIONS_PER_PASS = 4096
+
+
+@dataclass(frozen=True)
+class Medium:
+    kind: str
+    path: str
+    key: str
+    """Of its content."""
+
+    @property
+    def symbol(self) -> int:
+        """Stands for its placeholders in a prompt, so that only rows with the same medium share them."""
+        return -1 - int(self.key[:15], 16)
+
+
+@dataclass(frozen=True)
+class Span:
+    medium: Medium
+    places: tuple[int, ...]
+    """Of its placeholders in the row. A processor may put tokens of its own between them."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: tuple[int, ...]
+    trained: tuple[bool, ...]
+    """For each token, whether the model is to predict it. Never the first, and always the last."""
+    media: tuple[Span, ...] = ()
+    was_cut: bool = False
+    classes: tuple[str, ...] = ()
+    """For a classifier, those that the last token is the index of."""
+
+    @classmethod
+    def of(cls, prompt: Sequence[int], targets: Sequence[int], **others: Any) -> "Encoded":
+        return cls((*prompt, *targets), (False,) * len(prompt) + (True,) * len(targets), **others)
+
+    @cached_property
+    def predicting(self) -> list[int]:
+        """The positions that predict the targets."""
+        return [at - 1 for at, is_trained in enumerate(self.trained) if is_trained]
+
+    @cached_property
+    def targets(self) -> tuple[int, ...]:
+        return tuple(compress(self.tokens, self.trained))
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        """All before the first target."""
+        return self.tokens[: self.predicting[0] + 1]
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return self.tokens[:-1]
+
+    @property
+    def length(self) -> int:
+        """Positions that the model computes."""
+        return len(self.tokens) - 1
+
+    @property
+    def media_key(self) -> str:
+        return " ".join(span.medium.key for span in self.media)
+
+    def continued(self, answer: Sequence[int]) -> "Encoded":
+        """The prompt and an answer so far, with one target to come."""
+        return Encoded.of((*self.prompt, *answer), (0,), media=self.media)
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Sequence[Encoded]
+    inputs: dict[str, Any]
+    """The model's keyword arguments."""
+    positions: list[Tensor]
+    """For each row, where its positions lie in an activation flattened to [positions, width]. Rows may share some."""
+
+    @property
+    def answer_positions(self) -> Tensor:
+        return self.locate([row.predicting for row in self.rows])
+
+    @property
+    def targets(self) -> Tensor:
+        return torch.tensor([target for row in self.rows for target in row.targets])
+
+    def locate(self, wanted: Sequence[Sequence[int]]) -> Tensor:
+        """Flat indices of the given positions of each row."""
+        return torch.cat([at[list(some)] for at, some in zip(self.positions, wanted, strict=True)])
+
+
+def plan_passes(rows: Sequence[Encoded]) -> list[list[int]]:
+    """Group rows of like length, or with one medium, for passes that need no gradient. Returns their indices."""
+    lengths = {row.media_key: row.length for row in rows}
+
+    def order(index: int) -> tuple[int, str, int]:
+        media, length = rows[index].media_key, rows[index].length
+        return lengths[media] if media else length, media, length
+
+    passes: list[list[int]] = []
+    longest = 0
+    for index in sorted(range(len(rows)), key=order):
+        longest = max(longest, rows[index].length)
+        if not passes or len(passes[-1]) >= min(ROWS_PER_PASS, POSITIONS_PER_PASS // longest):
+            passes.append([])
+            longest = rows[index].length
+        passes[-1].append(index)
+    return passes
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to the device, without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def pad(sequences: Sequence[Sequence[int]], filler: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:
+    width = max(map(len, sequences))
+    ids = torch.full((len(sequences), width), filler)
+    mask = torch.zeros_like(ids)
+    for row, sequence in enumerate(sequences):
+        span = slice(width - len(sequence), width) if left else slice(len(sequence))
+        ids[row, span] = torch.tensor(sequence)
+        mask[row, span] = 1
+    return {"input_ids": sent(ids, device), "attention_mask": sent(mask, device)}
+
+
+def padded_batch(rows: Sequence[Encoded], filler: int, device: torch.device) -> Batch:
+    """The plain path. Padding goes on the right, where no causal model can see it."""
+    width = max(row.length for row in rows)
+    positions = [torch.arange(row.length) + number * width for number, row in enumerate(rows)]
+    return Batch(rows, dict(pad([row.inputs for row in rows], filler, device, left=False)), positions)

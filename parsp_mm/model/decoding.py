@@ -1,0 +1,96 @@
+"""Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
+
+from collections.abc import Sequence
+
+import torch
+
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded, pad
+from parsp_mm.model.classifier_backbone import ClassifierBackbone
+from parsp_mm.model.packing import TokenTree, tree_attention
+
+# A long answer is hardly ever matched to its end, so checking all of it would cost more than it saves.
+LONGEST_DRAFT = 16
+
+
+@torch.no_grad()
+def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]:
+    """Each row's greedy answer to its prompt, of at most `limit` tokens."""
+    if isinstance(backbone, ClassifierBackbone):
+        return backbone.classify(rows)
+    longest = max(len(row.prompt) for row in rows)
+    if longest + limit - 1 > backbone.context:
+        if len(rows) > 1:
+            return [text for row in rows for text in answer(backbone, [row], limit)]
+        limit = backbone.context - longest + 1
+    decode = decode_from_drafts if backbone.can_share(longest + limit) else decode_plainly
+    return [backbone.prompter.decode(tokens) for tokens in decode(backbone, rows, limit)]
+
+
+def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    if any(row.media for row in rows):
+        return _decode_by_whole_passes(backbone, rows, limit)
+    model = backbone.model
+    inputs = pad([row.prompt for row in rows], backbone.prompter.filler, backbone.device, left=True)
+    shipped, model.generation_config = model.generation_config, backbone.greedy_config
+    try:
+        generated = model.generate(**inputs, max_new_tokens=limit)
+    finally:
+        model.generation_config = shipped
+    answers = []
+    for tokens in generated[:, inputs["input_ids"].shape[1] :].tolist():
+        stops = [index for index, token in enumerate(tokens) if token in backbone.prompter.stop_tokens]
+        answers.append(tokens[: min(stops, default=len(tokens))])
+    return answers
+
+
+def _decode_by_whole_passes(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    """`generate` would run the encoder again, and cannot serve every way of feeding a medium."""
+    answers: list[list[int]] = [[] for _ in rows]
+    going, stops = list(range(len(rows))), backbone.prompter.stop_tokens
+    while going:
+        so_far = [rows[index].continued(answers[index]) for index in going]
+        with backbone.batch(so_far, plain=True) as batch:
+            chosen = backbone.logits(batch.inputs, batch.answer_positions).argmax(dim=-1).tolist()
+        going = [at for at, token in zip(going, chosen, strict=True) if _accept(answers[at], [token], (), stops, limit)]
+    return answers
+
+
+def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
+    tree = backbone.shared_tree or TokenTree(backbone.device, past={})
+    answers: list[list[int]] = [[] for _ in rows]
+    drafts = {index: _draft([], [row], limit) for index, row in enumerate(rows)}
+    with tree_attention(backbone.config):
+        while drafts:
+            counts = [len(draft) + 1 for draft in drafts.values()]
+            inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()], counts)
+            inputs = backbone.embed(inputs, [rows[index] for index in drafts], places)
+            wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
+            choices = backbone.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
+            drafts = {
+                index: _draft(answers[index], rows, limit)
+                for (index, draft), chosen in zip(drafts.items(), choices, strict=True)
+                if _accept(answers[index], chosen.tolist(), draft, backbone.prompter.stop_tokens, limit)
+            }
+    return answers
+
+
+def _draft(so_far: list[int], rows: Sequence[Encoded], limit: int) -> tuple[int, ...]:
+    """The rest of a true answer that begins like this one: a wrong label is usually another row's right one."""
+    begun = tuple(so_far)
+    fitting = (row.targets[len(begun) : -1] for row in rows if row.targets[: len(begun)] == begun)
+    return next(fitting, ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
+
+
+def _accept(so_far: list[int], chosen: list[int], draft: Sequence[int], stops: list[int], limit: int) -> bool:
+    """Add the model's choices up to the first that differs from the draft. True if the answer goes on."""
+    for token, drafted in zip(chosen, (*draft, None), strict=True):
+        if token in stops:
+            return False
+        so_far.append(token)
+        if len(so_far) == limit:
+            return False
+        if token != drafted:
+            break
+    return True

@@ -1,0 +1,181 @@
+"""Load a model, after refusing from its config alone whatever cannot be served."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from parsp_mm import ranks
+from parsp_mm.console import without_library_bars
+from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
+from parsp_mm.model.adapter import Adapter, ClassifierAdapter
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.classifier_backbone import ClassifierBackbone
+from parsp_mm.model.layout import AdapterError
+from parsp_mm.model.media_adapter import MediaAdapter
+from parsp_mm.model.media_backbone import MediaBackbone
+from parsp_mm.registry import adapters
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+KINDS = ((ClassifierAdapter, ClassifierBackbone), (MediaAdapter, MediaBackbone), (Adapter, Backbone))
+SPREAD = "spread"
+UNTRAINED = "untrained:"
+"""Before a model type, in place of a checkpoint's name."""
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device(ranks.state().device)
+    if name == SPREAD:
+        require(ranks.count() == 1, f"device '{SPREAD}' is one process over all GPUs; do not launch several")
+        require(torch.cuda.is_available(), f"device '{SPREAD}' divides a model's layers among GPUs, and there is none")
+        return torch.device("cuda", 0)
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ParspError(f"device '{name}' is not available: {first_line(error)}") from error
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """fp32 on CPUs, where bf16 can be a hundred times slower; bf16 on GPUs that have it."""
+    if name == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    require(name in DTYPES, unknown("dtype", name, ["auto", *DTYPES]))
+    return DTYPES[name]
+
+
+def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
+    """The adapter class for a config; the standard layout if `auto` finds none registered."""
+    family = config.model_type
+    if quantisation := getattr(config, "quantization_config", None):
+        kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else type(quantisation).__name__
+        raise ModelError(
+            f"this '{family}' checkpoint is quantised ({kind}). An update cannot be merged into quantised weights "
+            "without breaking its constraints: use the unquantised checkpoint."
+        )
+    if adapter == "auto" and (family in adapters.entries() or family in adapters.failures):
+        adapter = family
+    chosen = Adapter if adapter == "auto" else adapters.load(adapter) if isinstance(adapter, str) else adapter
+    require(isinstance(chosen, type) and issubclass(chosen, Adapter), f"{adapter} is not a subclass of Adapter")
+    if chosen.auto_class == Adapter.auto_class:
+        _require_causal(config)
+    return chosen
+
+
+def _require_causal(config: Any) -> None:
+    family = config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        raise ModelError(f"'{family}' is an encoder-decoder model; only decoder-only models can be trained")
+    if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise ModelError(f"'{family}' is an encoder-only model: it cannot generate answers, so it cannot be trained")
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ModelError(f"'{family}' is not a causal language model, and has no adapter (see `parsp adapters`)")
+
+
+def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: Any) -> Backbone:
+    """Fit an adapter to a model, which may be one without weights."""
+    chosen = choose_adapter(adapter, model.config)
+    for name, weight in model.named_parameters():
+        require(weight.dtype in DTYPES.values(), f"{name} is {weight.dtype}; load the model in float32 or bfloat16")
+    kind = next(kind for declared, kind in KINDS if issubclass(chosen, declared))
+    if own := sorted(name for name in dir(chosen) if name[0] != "_" and hasattr(kind, name)):
+        raise ModelError(f"{chosen.__name__} defines `{own[0]}`, which is no field of an adapter (docs/backbones.md)")
+    try:
+        return kind(chosen(model, processor), **prompting)
+    except AdapterError as error:
+        if chosen is not Adapter:
+            raise
+        raise unregistered(model.config, error) from error
+
+
+def unregistered(config: Any, error: ParspError) -> ModelError:
+    return ModelError(
+        f"no adapter is registered for model type '{config.model_type}', and it does not have the standard layout, "
+        f"so it needs one (docs/backbones.md). {error}"
+    )
+
+
+@contextmanager
+def loading(name: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except ParspError:
+        raise
+    except Exception as error:  # The hub, transformers and safetensors share no kind of error.
+        is_remote = isinstance(error, OSError) and not Path(name).exists()
+        advice = " Check the name and the connection; HF_HUB_OFFLINE=1 uses what is downloaded." if is_remote else ""
+        raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}{advice}") from error
+
+
+def load_config(name: str) -> Any:
+    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
+        require((Path(name) / "config.json").is_file(), f"{name}: no model here (it has no config.json)")
+    # A plug-in may bring its model's classes too.
+    adapters.entries()
+    if name.startswith(UNTRAINED):
+        family = name.removeprefix(UNTRAINED)
+        require(family in adapters.entries(), unknown("model type", family, adapters.entries()))
+        return transformers.AutoConfig.for_model(family, id2label={})
+    with loading(name, "config"):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_skeleton(
+    name: str, adapter: str | type[Adapter], processor_options: Mapping[str, Any], **prompting: Any
+) -> Backbone:
+    """The adapter on a model without weights: enough to find a wrong path and to encode rows."""
+    config = load_config(name)
+    chosen = choose_adapter(adapter, config)
+    with loading(name, "architecture"), init_empty_weights():
+        model = chosen.build(config)
+    # The layout first: its faults are the more telling ones.
+    skeleton = bind(chosen, model, None, **prompting)
+    with loading(name, "tokenizer"):
+        skeleton.adapter.processor = chosen.load_processor(name, processor_options)
+    if skeleton.task_heads:
+        return skeleton
+    tokenizer = getattr(skeleton.processor, "tokenizer", skeleton.processor)
+    require(bool(tokenizer("a", add_special_tokens=False)["input_ids"]), f"model '{name}' has no tokenizer files")
+    return skeleton
+
+
+def load_weights(name: str, auto_class: str, dtype: str, device: str, seed: int = 0) -> Any:
+    """`seed` draws the weights of an untrained model."""
+    place = choose_device(device)
+    if name.startswith(UNTRAINED):
+        return _draw_weights(name, auto_class, seed).to(place, choose_dtype(dtype, place)).eval()
+    with loading(name, "weights"), without_library_bars():
+        # Safetensors only: other weight files are pickles.
+        model, report = getattr(transformers, auto_class).from_pretrained(
+            name,
+            dtype=choose_dtype(dtype, place),
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            # Straight to the device, with no whole copy on the host.
+            device_map="balanced" if device == SPREAD else None if place.type == "cpu" else place,
+        )
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
+    offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) if device == SPREAD else set()
+    require(not offloaded, f"model '{name}' does not fit on the GPUs, and offloaded weights cannot be trained")
+    return model.eval()
+
+
+@torch.no_grad()
+def _draw_weights(name: str, auto_class: str, seed: int) -> Any:
+    """NumPy promises this generator's numbers for good, so a stored run can always draw its base model again."""
+    model = getattr(transformers, auto_class).from_config(load_config(name), dtype=torch.float32)
+    model.name_or_path, generator = name, np.random.RandomState(seed % 2**32)
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            bound = weight.shape[1:].numel() ** -0.5
+            weight.copy_(torch.from_numpy(generator.uniform(-bound, bound, tuple(weight.shape))))
+    return model

@@ -1,0 +1,247 @@
+"""The backbone of a model that takes media in place of some tokens.
+
+A medium's features are whatever the model's own forward pass hands to its decoder, so nothing here knows an encoder.
+They are cached on disk, and put back in at the decoder.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm import ranks
+from parsp_mm.console import notice, progress
+from parsp_mm.data.examples import Example
+from parsp_mm.data.media.cache import cached_features, content_key, has_features
+from parsp_mm.data.metric import Prediction
+from parsp_mm.errors import ParspError, first_line, naming, require
+from parsp_mm.hashing import digest, fingerprint
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded, Medium, Span
+from parsp_mm.model.media_adapter import Features, Part
+from parsp_mm.model.prompts import MediaPrompter, Prompter
+
+# Raise it when a file would be decoded to other values, or an entry is laid out differently.
+FEATURES_VERSION = 1
+FOR_DECODER = "for_decoder"
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the decoder."""
+
+
+class MediaBackbone(Backbone):
+    @cached_property
+    def media(self) -> dict[str, Part]:
+        return {part.kind: part(self.adapter) for part in self.parts}
+
+    def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
+        files = [(kind, path) for kind in ("image", "audio") if (path := getattr(example, kind))]
+        if not files or any(kind not in self.media for kind, _ in files):
+            served: dict[str, Any] = dict.fromkeys(self.media)
+            return super().encode(replace(example, **served), max_text_tokens, cut)
+        with naming(example.origin):
+            media = [Medium(kind, str(path), content_key(path)) for kind, path in files]
+            expansions = [self._expansion(medium) for medium in media]
+
+        def expand(prompt: tuple[int, ...]) -> tuple[int, ...]:
+            for medium, expansion in zip(media, expansions, strict=True):
+                at = prompt.index(self.media[medium.kind].placeholder)
+                prompt = (*prompt[:at], *expansion, *prompt[at + 1 :])
+            return prompt
+
+        row = self.prompter.encode(self.worded(example), max_text_tokens, cut, expand)
+        places = (at for at, token in enumerate(row.tokens) if token < 0)
+        counts = [expansion.count(medium.symbol) for medium, expansion in zip(media, expansions, strict=True)]
+        return replace(row, media=tuple(map(Span, media, (tuple(islice(places, count)) for count in counts))))
+
+    def worded(self, example: Example) -> Example:
+        for part in self.media.values():
+            example = part.worded(example)
+            if (mark := part.marker) in example.prompt + example.instruction:
+                # Many data sets mark the medium's place themselves.
+                prompt, instruction = (text.replace(mark, "").strip() for text in (example.prompt, example.instruction))
+                example = replace(example, prompt=prompt, instruction=instruction)
+        return super().worded(example)
+
+    def read(self, example: Example, text: str) -> Prediction:
+        prediction = super().read(example, text)
+        for part in self.media.values():
+            prediction = part.read(example, prediction)
+        return prediction
+
+    def media_probes(self) -> list[Example]:
+        return [example for part in self.media.values() for example in part.probes()]
+
+    def prepare(self, rows: Sequence[Encoded]) -> None:
+        media = {
+            span.medium.key: span.medium for row in rows for span in row.media if span.medium.key not in self._prepared
+        }
+        own = ranks.share(list(media.values()))
+        missing = [medium for medium in own if not has_features(self._key(medium))]
+        if own:
+            notice(f"  {own[0].kind} files: {len(own) - len(missing)} cached, {len(missing)} to encode")
+        for medium in progress(missing, "encoding"):
+            self.features(medium)
+        self._prepared.update(media)
+
+    def features(self, medium: Medium) -> Features:
+        return cached_features(self._key(medium), lambda: self._run_encoder(medium))
+
+    def embed(self, inputs: dict[str, Any], rows: Sequence[Encoded], places: Sequence[Tensor]) -> dict[str, Any]:
+        inputs = dict(inputs)
+        ids = inputs.pop("input_ids")
+        # Always given: left to itself, a model may use offsets that an earlier call left on it.
+        depths = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device).expand_as(ids))
+        inputs |= {"inputs_embeds": self.model.get_input_embeddings()(ids.clamp(min=0)), "position_ids": depths}
+        found = {medium: self.features(medium) for medium in {span.medium for row in rows for span in row.media}}
+        spans = [(span, at) for row, at in zip(rows, places, strict=True) for span in row.media]
+        if any("positions" in features for features in found.values()):
+            offsets = torch.zeros(3, ids.numel(), dtype=torch.long)
+            for row, at in zip(rows, places, strict=True):
+                offsets[:, at[at >= 0]] = _offsets(row, found, len(at))[:, at >= 0]
+            inputs["position_ids"] = depths + offsets.view(3, *ids.shape).to(ids.device)
+        # Rows that share a medium may share its places too; those of an earlier pass are negative.
+        starts = {int(at[span.places[0]]): span.medium for span, at in spans}
+        if parts := [found[starts[start]] for start in sorted(starts) if start >= 0]:
+            joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0] if name != "positions"}
+            joined = {name: tensor.to(ids.device) for name, tensor in joined.items()}
+            embeddings = inputs["inputs_embeds"]
+            media = self.embeddings_from(joined).to(embeddings.dtype)
+            inputs["inputs_embeds"] = embeddings.masked_scatter((ids < 0)[..., None], media)
+            inputs[FOR_DECODER] = self.decoder_arguments(joined, ids < 0)
+        return inputs
+
+    def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
+        inputs = dict(inputs)
+        further = inputs.pop(FOR_DECODER, {})
+        with self.decoder_module.register_forward_pre_hook(
+            lambda _, args, named: (args, named | further), with_kwargs=True
+        ):
+            return super().logits(inputs, positions)
+
+    def own_inputs(self, example: Example) -> dict[str, Any]:
+        """What the processor makes of a row's prompt, with no cache in between."""
+        kind = next(kind for kind in self.media if getattr(example, kind))
+        return self._on_device(self._process(self.render(example), kind, getattr(example, kind)))
+
+    # Derived from the above.
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        require(
+            hasattr(self.processor, "tokenizer") and bool(self.processor.chat_template),
+            f"{type(self.adapter).__name__} needs the model's processor and its chat template, not a tokenizer",
+        )
+        stops = self.model.generation_config.eos_token_id
+        return MediaPrompter(self.processor, stops, self._system, self._limit, self.answer_opening)
+
+    @property
+    def encoding_key(self) -> tuple[object, ...]:
+        return *super().encoding_key, self._preprocessing
+
+    @cached_property
+    def _preprocessing(self) -> str:
+        return digest(self.processor.to_dict())
+
+    @cached_property
+    def _encoder_key(self) -> str:
+        apart = ("text_config", "transformers_version", "architectures", "_name_or_path", "dtype", "use_cache")
+        config = {key: value for key, value in self.model.config.to_dict().items() if key not in apart}
+        for inner in config.values():
+            for key in apart if isinstance(inner, dict) else ():
+                inner.pop(key, None)
+        encoders = nn.ModuleList(self.model.get_submodule(path) for path in self.frozen_encoders)
+        return digest(
+            FEATURES_VERSION, fingerprint(encoders), config, self._preprocessing, self.features_from.__qualname__
+        )
+
+    @cached_property
+    def _prepared(self) -> set[str]:
+        return set()
+
+    @cached_property
+    def _expansions(self) -> dict[Hashable, list[int]]:
+        return {}
+
+    def _key(self, medium: Medium) -> str:
+        return digest(medium.key, self._encoder_key)
+
+    def _process(self, text: str, kind: str, path: str | Path) -> dict[str, Any]:
+        special, content = self.prompter.adds_special_tokens(text), self.media[kind].arguments(path)
+        try:
+            return dict(self.processor(text=[text], **content, add_special_tokens=special, return_tensors="pt"))
+        except (ValueError, RuntimeError) as error:
+            raise ParspError(f"the model's processor refuses {path}: {first_line(error)}") from error
+
+    def _alone(self, medium: Medium) -> tuple[str, dict[str, Any]]:
+        """A prompt of only this medium, and the processor's output for it."""
+        text = self.prompter.render(Example("", **{medium.kind: medium.path}))  # type: ignore[arg-type]
+        require(self.media[medium.kind].marker in text, f"the model's chat template has no place for an {medium.kind}")
+        return text, self._process(text, medium.kind, medium.path)
+
+    def _expansion(self, medium: Medium) -> list[int]:
+        """The tokens that the processor puts in the place of one placeholder."""
+        part = self.media[medium.kind]
+        if count := part.count(medium.path):
+            tokens = [part.placeholder] * count
+        elif (tokens := self._expansions.get(shape := (medium.kind, part.shape(medium.path)), [])) == []:
+            text, inputs = self._alone(medium)
+            short, full = self.prompter.tokens(text), inputs["input_ids"][0].tolist()
+            at = short.index(part.placeholder)
+            tokens = self._expansions[shape] = full[at : len(full) - (len(short) - at - 1)]
+        require(
+            len(tokens) < self.prompter.limit,
+            f"{medium.path} takes {len(tokens)} tokens, and a row may have {self.prompter.limit}. "
+            "Raise max_tokens, or have the processor make it smaller.",
+        )
+        placeholder = part.placeholder
+        return [medium.symbol if token == placeholder else token for token in tokens]
+
+    @torch.no_grad()
+    def _run_encoder(self, medium: Medium) -> Features:
+        inputs = self._on_device(self._alone(medium)[1])
+        at = self.media[medium.kind].placeholders_in(inputs)
+        if features := self.features_without_decoder(inputs, at):
+            return dict(features)
+        given: dict[str, Any] = {}
+
+        def stop(_: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+            given.update(named)
+            raise _Reached
+
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            self.model.eval()
+            with (
+                self.decoder_module.register_forward_pre_hook(stop, with_kwargs=True),
+                torch.autocast(self.device.type, enabled=False),
+                suppress(_Reached),
+            ):
+                self.model(**inputs, use_cache=False)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return dict(self.features_from(given, at))
+
+    def _on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value.to(self.device, self.dtype if value.is_floating_point() else None)
+            for name, value in inputs.items()
+        }
+
+
+def _offsets(row: Encoded, found: Mapping[Medium, Features], length: int) -> Tensor:
+    """[3, length]: how far each token's rotary position lies from its place in the row."""
+    offsets = torch.zeros(3, length, dtype=torch.long)
+    for span in row.media:
+        if (positions := found[span.medium].get("positions")) is not None:
+            offsets[:, span.places] += positions[:, :-1]
+            offsets[:, span.places[-1] + 1 :] += positions[:, -1:]
+    return offsets

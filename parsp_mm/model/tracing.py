@@ -1,0 +1,86 @@
+"""Read a model's activations, and what each unit writes to the residual stream."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Batch
+from parsp_mm.model.blocks import Block
+from parsp_mm.model.lens import Norm
+
+
+@dataclass
+class Trace:
+    """Activations by module, as [size, width] in fp32 on the CPU, filled in over one or more passes.
+
+    Each is allocated once. Small pieces kept from every pass would pin gigabytes of freed memory between them.
+    """
+
+    size: int
+    inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
+    outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
+    filled: int = 0
+
+    @torch.no_grad()
+    def record(
+        self,
+        backbone: Backbone,
+        batch: Batch,
+        positions: Tensor,
+        inputs: Iterable[nn.Module],
+        outputs: Iterable[nn.Module] = (),
+    ) -> None:
+        span = slice(self.filled, self.filled + len(positions))
+
+        def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
+            tensor = states[0] if isinstance(states, tuple | list) else states
+            if module not in store:
+                store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
+            store[module][span] = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
+
+        def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+            keep(self.inputs, module, args or list(named.values()))
+
+        with ExitStack() as hooks:
+            for module in set(inputs):
+                hooks.enter_context(module.register_forward_pre_hook(keep_input, with_kwargs=True))
+            for module in set(outputs):
+                hooks.enter_context(module.register_forward_hook(lambda at, _, output: keep(self.outputs, at, output)))
+            backbone.logits(batch.inputs, positions[:1])
+        self.filled = span.stop
+
+
+def modules_to_trace(blocks: Sequence[Block]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The inputs and the outputs that `unit_writes` needs."""
+    inputs = [module for block in blocks for module in (block.residual, block.output.module, block.post_norm) if module]
+    return inputs, [block.gate for block in blocks if block.gate]
+
+
+@dataclass(frozen=True)
+class Writes:
+    """Channel c of a block adds `activations[:, c, None] * directions[c]` to the residual stream."""
+
+    residual: Tensor
+    """[positions, width], before the block."""
+    activations: Tensor
+    """[positions, channels]"""
+    directions: Tensor
+    """[channels, width]"""
+
+
+def unit_writes(block: Block, found: Trace, device: torch.device) -> Writes:
+    activations = found.inputs[block.output.module].to(device) * block.multiplier
+    directions = block.output.weight.values.T.to(device, torch.float32)
+    if block.gate is not None:
+        activations = activations * found.outputs[block.gate].to(device).sigmoid()
+    if block.post_norm is not None:
+        # Given the length of the block's whole output, the norm is linear in each unit.
+        norm = Norm.measure(block.post_norm, directions.shape[1], device)
+        activations = activations * norm.inverse_rms(found.inputs[block.post_norm].to(device))
+        directions = norm.centre(directions) * norm.gain
+    return Writes(found.inputs[block.residual].to(device), activations, directions)

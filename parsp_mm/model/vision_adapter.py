@@ -1,0 +1,70 @@
+"""The adapter of a vision-language model, which alone converts between pixels and the model's own coordinates."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parsp_mm.data.examples import Example
+from parsp_mm.data.media.boxes import DEFAULT_BOX, DEFAULT_POINT, Convention, Size
+from parsp_mm.data.media.images import image_file, image_size, load_image
+from parsp_mm.data.metric import Prediction
+from parsp_mm.model.media_adapter import MediaAdapter, Part
+
+
+class Pictures(Part):
+    kind = "image"
+
+    def shape(self, path: str | Path) -> Hashable:
+        return image_size(path)
+
+    def arguments(self, path: str | Path) -> dict[str, Any]:
+        return {"images": [load_image(path)]}
+
+    def worded(self, example: Example) -> Example:
+        convention = self._convention(example)
+        if convention is None or example.image is None:
+            return example
+        size = image_size(example.image)
+        point = example.point and (*example.point, *example.point)
+        place = (point or example.box) if convention.is_point else (example.box or point)
+        answer = convention.write(place, example.prompt, size, self.adapter.seen_size(size)) if place else ""
+        return replace(example, prompt=convention.ask(example.prompt), answer=answer, request="")
+
+    def read(self, example: Example, prediction: Prediction) -> Prediction:
+        convention = self._convention(example)
+        if convention is None or example.image is None:
+            return prediction
+        size = image_size(example.image)
+        return replace(prediction, box=convention.read(prediction.text, size, self.adapter.seen_size(size)))
+
+    def probes(self) -> list[Example]:
+        from PIL import Image
+
+        generator = np.random.default_rng(0)
+        wide, tall = (
+            image_file(Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize(size))
+            for size in ((150, 90), (70, 130))
+        )
+        return [
+            Example("What is this?", "Some colours.", image=wide),
+            Example("Is it red?", "In part.", image=wide),
+            Example("the top", image=tall, box=(5, 10, 60, 50), request="box"),
+        ]
+
+    def _convention(self, example: Example) -> Convention | None:
+        return {"box": self.adapter.grounding, "affordance": self.adapter.affordance}.get(example.request)
+
+
+class VisionAdapter(MediaAdapter):
+    parts: ClassVar[tuple[type[Part], ...]] = (Pictures,)
+    auto_class = "AutoModelForImageTextToText"
+
+    grounding: Convention = DEFAULT_BOX
+    affordance: Convention = DEFAULT_POINT
+
+    def seen_size(self, size: Size) -> Size:
+        """The image's size after the processor, for a convention in `resized` pixels."""
+        return size

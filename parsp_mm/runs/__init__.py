@@ -1,1 +1,0 @@
-"""Configs, run folders, and what works on them."""

@@ -1,0 +1,1 @@
+"""The run folder: its record, restoring, export and audit."""

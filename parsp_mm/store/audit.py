@@ -1,0 +1,94 @@
+"""Hold a stored run to its method's promises, from the base model and the stored updates alone."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from parsp_mm.console import progress
+from parsp_mm.errors import ParspError
+from parsp_mm.hashing import fingerprint
+from parsp_mm.methods.method import NULL_SPACE, REGION, make_method
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.protection.deltas import from_tensors
+from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share
+from parsp_mm.protection.region import region_size
+from parsp_mm.section import Table
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Learned, update_file
+from parsp_mm.store.restoring import load_base, put_heads, require_consent
+
+COLUMNS = (
+    "task",
+    "region",
+    "|delta|",
+    "outside region",
+    "leak",
+    "rebuilt",
+    "lost to rounding",
+    "leak after rounding",
+    "old energy covered",
+    "fewest free dimensions",
+)
+
+
+@dataclass
+class Audit:
+    promises: tuple[str, ...]
+    table: Table = field(default_factory=lambda: Table("audit", COLUMNS, []))
+    failures: list[str] = field(default_factory=list)
+
+
+def audit_run(folder: str | Path, *, model: str | None = None, device: str = "auto", trust_code: bool = False) -> Audit:
+    run = RunFolder.open(folder)
+    require_consent(run.record.setup.method["name"], trust_code)
+    audit = Audit(make_method(run.record.setup.method).promises)
+    audit.failures += [f"{name} is missing or was changed" for name in run.record.files if not run.is_intact(name)]
+    backbone = load_base(run, model, device, trust_code)
+    for stage, task in progress(list(enumerate(run.record.tasks, start=1)), "auditing"):
+        try:
+            deltas = from_tensors(run.tensors(update_file(stage), verify=False))
+            measured = merge_and_measure(backbone, deltas, task.region)
+            put_heads(run, backbone, stage, verify=False)
+        except ParspError as error:
+            audit.failures.append(f"{task.name}: {error}; no later task can be checked")
+            break
+        rebuilt = fingerprint(backbone.model) == task.fingerprint
+        audit.table.rows.append(_row(backbone, task, measured, rebuilt))
+        audit.failures += [f"{task.name}: {fault}" for fault in _faults(audit.promises, task, measured, rebuilt)]
+    return audit
+
+
+def _faults(promises: tuple[str, ...], task: Learned, measured: Measured, rebuilt: bool) -> list[str]:
+    faults = []
+    if not rebuilt:
+        faults.append("the base plus the stored deltas is not the weights that the run recorded")
+    if REGION in promises and measured.entries_outside:
+        faults.append(
+            f"the region is broken: {measured.entries_outside:,} weights outside it changed, "
+            f"{share(measured.outside, measured.moved):.3g} of the change's norm (allowed: none)"
+        )
+    if NULL_SPACE in promises and task.constrained:
+        if measured.without_basis:
+            faults.append(f"{measured.without_basis} changed matrices have no valid basis")
+        if not measured.worst_leak <= LEAK_LIMIT:
+            faults.append(
+                f"the null space is broken: |delta U| / |delta| is {share(measured.leak, measured.delta):.3g} in all "
+                f"and {measured.worst_leak:.3g} in the worst matrix (allowed: {LEAK_LIMIT:g})"
+            )
+    return faults
+
+
+def _row(backbone: Backbone, task: Learned, measured: Measured, rebuilt: bool) -> list[str | float | None]:
+    inputs = task.capacity.values()
+    return [
+        task.name,
+        f"{region_size(backbone, task.region) / backbone.size:.2%}" if task.region else None,
+        f"{measured.delta:.3g}",
+        f"{share(measured.outside, measured.moved):.2g}" if task.region else None,
+        f"{share(measured.leak, measured.delta):.2g}" if task.constrained else None,
+        "yes" if rebuilt else "NO",
+        f"{share(measured.rounding, measured.delta):.2g}",
+        f"{share(measured.moved_leak, measured.moved):.2g}" if task.constrained else None,
+        f"{fmean(one['covered'] for one in inputs):.1%}" if inputs else None,
+        str(min(one["free"] for one in inputs)) if inputs else None,
+    ]

@@ -1,0 +1,1 @@
+"""Configs, streams and grids."""

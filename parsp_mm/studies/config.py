@@ -1,0 +1,193 @@
+"""A config, checked: YAML's text becomes typed settings here, and every mistake is named by its key."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from inspect import signature
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from parsp_mm.data.task import SPLITS, Task, as_locations
+from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
+from parsp_mm.registry import anchor_reference, formats, metrics
+from parsp_mm.store.record import without_secrets
+from parsp_mm.store.results import Scoring
+
+T = TypeVar("T")
+
+# They change where or how a run is computed, not what it gives.
+FREE_TO_CHANGE = ("device", "training.log_with", "training.gradient_checkpointing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join:
+    encoder: str
+    tasks: list[Any]
+    """What the projector trains on, all mixed."""
+    frames_per_token: int = 4
+    pooling: Literal["stack", "peak"] = "stack"
+    """How a token's frames become one vector."""
+    epochs: int = 3
+    batch_size: int = 8
+    lr: float = 1e-3
+    seed: int = 0
+    """Apart from the run's, so that a grid's runs have one base model."""
+    model: str = field(default="", init=False)
+    """The config's own, which the joined one then replaces."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.tasks), "tasks is empty")
+        require_positive(self, "frames_per_token", "epochs", "batch_size", "lr")
+
+    def identity(self) -> dict[str, Any]:
+        # Without the default pooling, which earlier stamps lack.
+        settings = {key: value for key, value in vars(self).items() if (key, value) != ("pooling", "stack")}
+        return settings | {"tasks": [task.to_dict() | task.digests() for task in self.tasks]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model: str
+    tasks: list[Any]
+    anchors: list[Any] = field(default_factory=list)
+    task_defaults: dict[str, Any] = field(default_factory=dict)
+    """Keys for every task that does not set them. Anchors do not take them."""
+    adapter: str = "auto"
+    method: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    device: str = "auto"
+    system: str | None = None
+    max_tokens: int | None = None
+    processor: dict[str, Any] = field(default_factory=dict)
+    join: Any = None
+    """Makes `model` listen."""
+    zero_shot: bool = True
+    scoring: Scoring = "all"
+    """After the last task everything is scored, which with each task's own score is all that AP and FP need."""
+    notes: str | None = None
+    """Printed under the closing table."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.tasks), "tasks is empty")
+        require_positive(self, "max_tokens")
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a run to resume. Data count by their content, so they may move."""
+        settings = {item.name: getattr(self, item.name) for item in fields(self)}
+        for key in ("anchors", "tasks"):
+            settings[key] = [task.to_dict() | task.digests() for task in settings[key]]
+        settings["processor"] = without_secrets(self.processor)
+        if self.join:
+            settings |= {"model": self.join.model, "join": self.join.identity()}
+        return {key: value for key, value in settings.items() if key not in ("task_defaults", "notes")}
+
+
+def typed(kind: type[T], given: object, where: str, hints: Mapping[str, Any] | None = None) -> T:
+    """Build a settings dataclass from YAML, whose scalars are all text until a field's type says otherwise."""
+    prefix = f"{where}: " if where else ""
+    if not isinstance(given, Mapping):
+        raise ParspError(f"{prefix}expected keys and values, found {given!r}")
+    parameters = signature(kind).parameters
+    types = get_type_hints(kind) | dict(hints or {})
+    values = {}
+    for key, value in given.items():
+        require(key in parameters, prefix + unknown("key", key, parameters))
+        # A key left empty keeps its default, unless None means something there.
+        if value is None and not _admits_none(types[key]):
+            continue
+        try:
+            values[key] = TypeAdapter(types[key]).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Input ")
+            raise ParspError(f"{'.'.join(filter(None, (where, key)))} {problem} (found {value!r})") from None
+    for name, parameter in parameters.items():
+        require(name in values or parameter.default is not parameter.empty, f"{prefix}the key '{name}' is missing")
+    with naming(where):
+        return kind(**values)
+
+
+def _admits_none(hint: Any) -> bool:
+    return type(None) in getattr(hint, "__args__", ())
+
+
+def parse_task(given: object, where: str, folder: Path) -> Task:
+    task = typed(Task, given, where, dict.fromkeys(SPLITS, str | list[str] | None))
+    with naming(where):
+        metrics.get(task.metric)
+        formats.get(task.format or "auto")
+    if task.dataset:
+        return replace(task, dataset=_local_or_hub(task.dataset, folder))
+    paths: dict[str, Any] = {
+        split: [str(folder / Path(path).expanduser()) for path in as_locations(rows)]
+        for split in SPLITS
+        if (rows := getattr(task, split))
+    }
+    return replace(task, **{split: some[0] if len(some) == 1 else some for split, some in paths.items()})
+
+
+def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
+    """Check the keys; `folder` is what paths are relative to. No data is read yet."""
+    # Here, since they bring in torch, which reading a task's rows does not need.
+    from parsp_mm.methods.method import method_class
+    from parsp_mm.training.loop import Training
+
+    config = typed(Config, raw, "")
+    settings = dict(config.method)
+    name = anchor_reference(str(settings.pop("name", None) or "parsp"), folder)
+    tasks = [
+        parse_task(config.task_defaults | task if isinstance(task, dict) else task, f"tasks.{index}", folder)
+        for index, task in enumerate(config.tasks)
+    ]
+    anchors = [parse_task(anchor, f"anchors.{index}", folder) for index, anchor in enumerate(config.anchors)]
+    names = [task.name for task in (*anchors, *tasks)]
+    for task in (*anchors, *tasks):
+        require(names.count(task.name) == 1, f"two tasks or anchors are named '{task.name}'")
+        require(bool(task.train or task.test), f"'{task.name}' has neither train nor test rows")
+    for task in tasks:
+        require(bool(task.train), f"task '{task.name}' has no train rows")
+    return replace(
+        config,
+        model=_local_or_hub(config.model, folder),
+        join=_parse_join(config, folder) if config.join else None,
+        adapter=anchor_reference(config.adapter, folder),
+        method={"name": name, **typed(method_class(name), settings, "method").to_dict()},
+        training=asdict(typed(Training, config.training, "training")),
+        tasks=tasks,
+        anchors=anchors,
+    )
+
+
+def _parse_join(config: Config, folder: Path) -> Join:
+    join = typed(Join, config.join, "join")
+    tasks = [parse_task(task, f"join.tasks.{index}", folder) for index, task in enumerate(join.tasks)]
+    for task in tasks:
+        require(bool(task.train), f"join: task '{task.name}' has no train rows")
+    join = replace(join, encoder=_local_or_hub(join.encoder, folder), tasks=tasks)
+    object.__setattr__(join, "model", _local_or_hub(config.model, folder))
+    return join
+
+
+def _local_or_hub(name: str, folder: Path) -> str:
+    path = folder / Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() or name.startswith((".", "~")) else name
+
+
+def differences(stored: Any, given: Any, key: str = "") -> list[str]:
+    """Where two identities differ, by dotted key."""
+    if key in FREE_TO_CHANGE or stored == given:
+        return []
+    if isinstance(stored, list | tuple) and isinstance(given, list | tuple):
+        if len(stored) != len(given):
+            return [f"{key} had {len(stored)} entries and now has {len(given)}"]
+        stored, given = dict(enumerate(stored)), dict(enumerate(given))
+    if isinstance(stored, dict) and isinstance(given, dict):
+        # Another method or task differs in everything; its name says it all.
+        names = ["name"] if stored.get("name") != given.get("name") else stored | given
+        keys = {name: f"{key}.{name}".lstrip(".") for name in names}
+        return [found for name in names for found in differences(stored.get(name), given.get(name), keys[name])]
+    if key.rpartition(".")[2] in SPLITS:
+        return [f"the rows of {key} have changed"]
+    return [f"{key} was {stored!r} and is now {given!r}"]

@@ -1,0 +1,1 @@
+"""Sessions, our loop, and the `Learner`."""

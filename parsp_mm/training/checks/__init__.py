@@ -1,0 +1,1 @@
+"""Prove an adapter by running it."""

@@ -1,0 +1,96 @@
+"""Run the layers below the lowest trained one once per task, not once per epoch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm import ranks
+from parsp_mm.console import progress
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Batch, Encoded, plan_passes
+from parsp_mm.model.blocks import override_forward
+from parsp_mm.training.checks.layout import agree, answer_logits
+
+MOST_BYTES = 2**31
+# Fewer layers than this share save less than the extra pass costs.
+LEAST_SHARE = 0.25
+
+
+class _Reached(Exception):
+    pass
+
+
+class FrozenLayers:
+    """With no layers to skip, `skipping` does nothing."""
+
+    def __init__(self, backbone: Backbone, count: int = 0) -> None:
+        self._backbone = backbone
+        self.count = count
+        self._states: dict[Encoded, Tensor] = {}
+
+    @classmethod
+    def below(cls, backbone: Backbone, parameters: Sequence[nn.Parameter], rows: Sequence[Encoded]) -> "FrozenLayers":
+        """Skips none where that would not pay, or would change the result."""
+        count = _count_frozen(backbone, parameters)
+        size = sum(row.length for row in rows) * backbone.head_module.in_features * backbone.dtype.itemsize
+        is_worth_it = count >= max(1, LEAST_SHARE * len(backbone.layouts)) and size <= MOST_BYTES
+        # A medium may reach the decoder at several layers, and each rank would need every row.
+        if not is_worth_it or ranks.count() > 1 or any(row.media for row in rows) or _has_dropout(backbone):
+            return cls(backbone)
+        frozen = cls(backbone, count)
+        if not frozen._changes_nothing():
+            return cls(backbone)
+        for group in progress(plan_passes(rows), "running the frozen layers"):
+            frozen._store([rows[index] for index in group])
+        return frozen
+
+    @contextmanager
+    def skipping(self, batch: Batch) -> Iterator[None]:
+        """Run the forward and the backward pass inside."""
+
+        def stored(states: Tensor, *_: Any, **__: Any) -> Tensor:
+            flat = torch.zeros(states.shape[:-1].numel(), states.shape[-1], dtype=states.dtype)
+            for row, places in zip(batch.rows, batch.positions, strict=True):
+                flat[places] = self._states[row]
+            return flat.view_as(states).to(states.device, non_blocking=True)
+
+        with ExitStack() as undo:
+            for at, layout in enumerate(self._backbone.layouts[: self.count], start=1):
+                override_forward(undo, layout.layer, stored if at == self.count else lambda states, *_, **__: states)
+            yield
+
+    @torch.no_grad()
+    def _store(self, rows: Sequence[Encoded]) -> None:
+        def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+            flat = args[0].flatten(0, -2).cpu()
+            self._states |= {row: flat[places] for row, places in zip(rows, batch.positions, strict=True)}
+            raise _Reached
+
+        lowest = self._backbone.layouts[self.count].layer
+        with self._backbone.batch(rows) as batch, lowest.register_forward_pre_hook(keep), suppress(_Reached):
+            self._backbone.logits(batch.inputs, batch.answer_positions)
+
+    @torch.no_grad()
+    def _changes_nothing(self) -> bool:
+        """Not if layers hand each other more than their output."""
+        backbone, rows = self._backbone, self._backbone.probe_rows()
+        try:
+            self._store(rows)
+            with backbone.batch(rows) as batch, self.skipping(batch):
+                found = backbone.logits(batch.inputs, batch.answer_positions)
+        except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
+            return False
+        return agree(backbone, found, answer_logits(backbone, rows))
+
+
+def _count_frozen(backbone: Backbone, parameters: Sequence[nn.Parameter]) -> int:
+    layer_of = {id(weight): layout.index for layout in backbone.layouts for weight in layout.layer.parameters()}
+    return min(layer_of.get(id(parameter), 0) for parameter in parameters)
+
+
+def _has_dropout(backbone: Backbone) -> bool:
+    in_modules = any(isinstance(module, nn.Dropout) and module.p for module in backbone.decoder_module.modules())
+    return in_modules or any(rate for name, rate in backbone.config.to_dict().items() if "drop" in name)

@@ -1,0 +1,180 @@
+"""The `Learner`: a model, a method, and all that they have learned."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from parsp_mm.data.examples import Example
+from parsp_mm.data.media_rows import with_checked_media
+from parsp_mm.data.metric import Prediction
+from parsp_mm.data.task import Task
+from parsp_mm.errors import from_settings, require
+from parsp_mm.methods.method import Method, make_method
+from parsp_mm.model.adapter import Adapter
+from parsp_mm.model.evaluation import mean_score
+from parsp_mm.registry import adapters, anchor_reference, methods
+from parsp_mm.store.exporting import export_model
+from parsp_mm.store.record import Setup
+from parsp_mm.training.course import Course
+from parsp_mm.training.loop import Training
+from parsp_mm.training.session import Session
+
+MethodChoice = str | Mapping[str, Any] | Method
+
+
+class Learner:
+    """Teaches `model` one task after another, in place."""
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        *,
+        adapter: str | type[Adapter] = "auto",
+        method: MethodChoice = "parsp",
+        training: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        system: str | None = None,
+        max_tokens: int | None = None,
+    ) -> None:
+        setup = _setup(adapter, method, training, seed=seed, system=system, max_tokens=max_tokens)
+        self._course = Course.start(model, processor, adapter, _as_method(method), setup)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | Path,
+        *,
+        adapter: str | type[Adapter] = "auto",
+        method: MethodChoice = "parsp",
+        training: Mapping[str, Any] | None = None,
+        dtype: str = "auto",
+        device: str = "auto",
+        processor: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        system: str | None = None,
+        max_tokens: int | None = None,
+    ) -> "Learner":
+        """From a hub name or a folder. `processor` holds its options; the other settings are the constructor's."""
+        setup = _setup(adapter, method, training, seed=seed, system=system, max_tokens=max_tokens)
+        setup.model, setup.dtype, setup.processor = str(model), dtype, dict(processor or {})
+        return cls._of(Course.from_base(adapter, _as_method(method), setup, device))
+
+    @classmethod
+    def load(
+        cls, folder: str | Path, *, model: str | Path | None = None, device: str = "auto", trust_code: bool = False
+    ) -> "Learner":
+        """Open a stored run. `model` says where the base model is, if it has moved."""
+        return cls._of(Course.open(folder, model, device, trust_code))
+
+    @classmethod
+    def _of(cls, course: Course) -> "Learner":
+        learner = cls.__new__(cls)
+        learner._course = course
+        return learner
+
+    @property
+    def model(self) -> Any:
+        return self._course.backbone.model
+
+    @property
+    def processor(self) -> Any:
+        return self._course.backbone.processor
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """What `results.json` holds."""
+        return self._course.run.results
+
+    def protect(self, anchor: Task) -> None:
+        """Protect the anchor's train rows, and score its test rows now and after every task."""
+        self._course.protect(_as_task(anchor))
+
+    def learn(self, task: Task) -> dict[str, float | None]:
+        """Learn a task, and return the scores of every task and anchor after it."""
+        with Session(self._course, _as_task(task)) as session:
+            session.train()
+        return dict(self._course.record.scores[-1])
+
+    @contextmanager
+    def constrained(self, task: Task) -> Iterator[Any]:
+        """Learn a task in a loop of your own. Build the optimiser inside the block, from the model that it yields.
+
+        On leaving, the update is merged and the task remembered and scored; after an exception it is discarded.
+        """
+        require(not self._course.method.keeps_rows, "replay needs `learn`; in your own loop, mix in old rows yourself")
+        with Session(self._course, _as_task(task)):
+            yield self.model
+
+    def encode(self, task: Task, split: str = "train") -> list[dict[str, list[int]]]:
+        """Rows as `learn` would see them, with `input_ids`, `attention_mask` and `labels`, for a loop of your own."""
+        rows = self._course.encode(task, split)
+        require(not any(row.media for row in rows), "`encode` takes text rows; give media to `learner.processor`")
+        return [
+            {
+                "input_ids": list(row.tokens),
+                "attention_mask": [1] * (row.length + 1),
+                "labels": [
+                    token if is_trained else -100 for token, is_trained in zip(row.tokens, row.trained, strict=True)
+                ],
+            }
+            for row in rows
+        ]
+
+    def evaluate(self, task: Task) -> float:
+        """The score on a task's test rows. It does not become part of the run."""
+        return mean_score(self._course.score_aside(_as_task(task)))
+
+    def ask(self, prompt: str | Example, *, max_new_tokens: int = 128) -> str:
+        return self.predict(prompt, max_new_tokens=max_new_tokens).text.strip()
+
+    def predict(self, prompt: str | Example, *, max_new_tokens: int = 128) -> Prediction:
+        """As `ask`, and for an example that requests a place, with that place in the image's pixels."""
+        example = with_checked_media(Example(prompt) if isinstance(prompt, str) else prompt)
+        return self._course.predict(example, max_new_tokens)
+
+    def save(self, folder: str | Path) -> None:
+        """Store the run with its report: in a new folder, or in the one it was loaded from or last saved to."""
+        self._course.run.commit(Path(folder))
+        # A bare image with only torch and transformers can still train and store a run.
+        if find_spec("matplotlib"):
+            from parsp_mm.report.pages import write_run_report
+
+            write_run_report(self._course.run)
+
+    def export(self, folder: str | Path) -> None:
+        """A plain checkpoint with its processor."""
+        self._course.require_idle()
+        self._course.method.require_mergeable()
+        export_model(self._course.backbone, Path(folder))
+
+
+def _setup(
+    adapter: str | type[Adapter], method: MethodChoice, training: Mapping[str, Any] | None, **others: Any
+) -> Setup:
+    return Setup(
+        adapter=anchor_reference(adapter, Path()) if isinstance(adapter, str) else adapters.name_of(adapter),
+        method={"name": _method_name(method), **_as_method(method).to_dict()},
+        training=asdict(from_settings(Training, training or {}, "training")),
+        **others,
+    )
+
+
+def _as_task(task: Task) -> Task:
+    require(isinstance(task, Task), f"expected a Task(name, train, test), not a {type(task).__name__}")
+    return task
+
+
+def _as_method(choice: MethodChoice) -> Method:
+    return (
+        choice if isinstance(choice, Method) else make_method({"name": choice} if isinstance(choice, str) else choice)
+    )
+
+
+def _method_name(choice: MethodChoice) -> str:
+    if isinstance(choice, Method):
+        return methods.name_of(type(choice))
+    return anchor_reference(choice if isinstance(choice, str) else choice.get("name", "parsp"), Path())

@@ -1,0 +1,247 @@
+"""Train one task's update: linear warm-up and decay, and early stopping on validation rows."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from parsp_mm import ranks
+from parsp_mm.console import notice, progress
+from parsp_mm.errors import ParspError, require, require_positive
+from parsp_mm.hashing import derive_seed
+from parsp_mm.methods.method import Backward, Method
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.evaluation import summed_loss
+from parsp_mm.protection.updates import Update, seeded
+from parsp_mm.scratch import Scratch
+from parsp_mm.training.frozen_layers import FrozenLayers
+from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
+
+# Reading a loss makes the host wait for the device.
+STEPS_PER_READ = 8
+
+Objective = Callable[[Backbone, Batch], Tensor]
+"""A batch's loss, summed over its targets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    epochs: int = 3
+    batch_size: int = 8
+    gradient_accumulation: int = 1
+    gradient_checkpointing: bool = False
+    warmup: float = 0.1
+    """The share of steps over which the rate rises."""
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    dropout: bool = True
+    """False: the model's dropout layers stay off, which a short schedule learns faster without."""
+    patience: int = 1
+    """Epochs without a lower validation loss before training stops."""
+    rows_per_medium: int = 1
+    """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
+    log_with: Literal["tensorboard", "wandb"] | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(
+            self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
+        )
+        require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
+        require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
+
+
+def require_tracker(name: str | None) -> None:
+    """Accelerate would pass over a tracker that is not installed in silence."""
+    require(name is None or find_spec(name) is not None, f"log_with: {name} is not installed; run `pip install {name}`")
+
+
+def rate_factor(step: int, steps: int, warmup: float) -> float:
+    """Linear up and down, with no step wasted at a rate of zero."""
+    rising = round(warmup * steps)
+    return (step + 1) / rising if step < rising else (steps - step) / (steps - rising)
+
+
+def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
+    if length == 1 or not any(row.media for row in rows):
+        return rows
+    groups: dict[object, list[Encoded]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(row.media_key or index, []).append(row)
+    runs = [group[start : start + length] for group in groups.values() for start in range(0, len(group), length)]
+    return [row for run in random.Random(seed).sample(runs, len(runs)) for row in run]
+
+
+def _autocast(backbone: Backbone) -> torch.autocast:
+    """Trained weights are fp32 even in a bf16 model.
+
+    This overrides accelerate's own setting, which is one per process and may be left over from a user's trainer.
+    """
+    return torch.autocast(backbone.device.type, torch.bfloat16, enabled=backbone.dtype == torch.bfloat16)
+
+
+def answer_loss(backbone: Backbone, batch: Batch) -> Tensor:
+    logits = backbone.logits(batch.inputs, batch.answer_positions)
+    return cross_entropy(logits, sent(batch.targets, logits.device), reduction="sum")
+
+
+class _Objective(nn.Module):
+    """A module for accelerate to prepare."""
+
+    def __init__(self, backbone: Backbone, objective: Objective) -> None:
+        super().__init__()
+        self.model = backbone.model
+        self._backbone, self._objective = backbone, objective
+
+    def forward(self, batch: Batch) -> Tensor:
+        with _autocast(self._backbone):
+            return self._objective(self._backbone, batch)
+
+
+@dataclass(kw_only=True)
+class TaskTrainer:
+    name: str
+    backbone: Backbone
+    method: Method
+    update: Update
+    settings: Training
+    lr: float
+    seed: int
+    scratch: Scratch
+    logs: Path
+    reservoir: Sequence[Encoded] = ()
+    objective: Objective = answer_loss
+
+    def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
+        """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
+        settings = self.settings
+        steps = self._plan(rows)
+        steps_per_epoch = len(steps) // settings.epochs
+        kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
+        optimiser = kind(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
+        history, best = resume_snapshot(self.scratch, optimiser)
+        frozen = FrozenLayers(self.backbone)
+        if settings.epochs > 1:
+            frozen = FrozenLayers.below(self.backbone, parameters, [*rows, *self.reservoir])
+        if settings.gradient_checkpointing:
+            self.backbone.model.activation_checkpointing_enable()
+            # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
+            self.backbone.model.disable_input_require_grads()
+        with self._accelerator() as accelerator:
+            objective, prepared = accelerator.prepare(_Objective(self.backbone, self.objective), optimiser)
+            backward, unread = partial(self._backward, accelerator, objective, frozen), []
+            for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
+                if history.epochs_since_best >= settings.patience:
+                    notice(f"  stopping early after epoch {len(history.validation_losses)}")
+                    break
+                rate = optimiser.param_groups[0]["lr"] = self.lr * rate_factor(step, len(steps), settings.warmup)
+                with seeded(derive_seed(self.seed, "step", step), self.backbone.device):
+                    loss = self._gradient(backward, parameters, steps[step], step)
+                norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
+                prepared.step()
+                prepared.zero_grad()
+                # A gradient that is not finite shows in the loss that is recorded.
+                unread.append((loss + 0 * norm.to(loss.device), rate))
+                ends_epoch, is_due = (step + 1) % steps_per_epoch == 0, self.scratch.is_due()
+                if ends_epoch or is_due or len(unread) == STEPS_PER_READ:
+                    self._read(accelerator, unread, history)
+                if validation and ends_epoch:
+                    history.validation_losses.append(self._validate(validation))
+                    accelerator.log({f"{self.name}/validation_loss": history.validation_losses[-1]}, step=step)
+                    if history.epochs_since_best == 0:
+                        best = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
+                if is_due:
+                    save_snapshot(self.scratch, optimiser, history, best)
+        if best:
+            assign(parameters, best)
+        return history
+
+    def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:
+        for (_, rate), loss in zip(unread, torch.stack([loss for loss, _ in unread]).tolist(), strict=True):
+            self._require_finite(loss, f"at step {len(history.losses) + 1}")
+            accelerator.log({f"{self.name}/loss": loss, f"{self.name}/lr": rate}, step=len(history.losses))
+            history.losses.append(loss)
+        unread.clear()
+
+    def _plan(self, rows: Sequence[Encoded]) -> list[list[Encoded]]:
+        size = self.settings.batch_size * self.settings.gradient_accumulation
+        steps = []
+        for epoch in range(self.settings.epochs):
+            order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
+            order = _in_runs(order, self.settings.rows_per_medium, derive_seed(self.seed, "runs", epoch))
+            steps += [order[start : start + size] for start in range(0, len(order), size)]
+        return steps
+
+    def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> Tensor:
+        if not self.reservoir:
+            return backward(rows)
+        generator = random.Random(derive_seed(self.seed, "rehearsal", step))
+        old = generator.sample(self.reservoir, min(len(rows), len(self.reservoir)))
+        return self.method.rehearse(backward, rows, old, parameters)
+
+    def _backward(
+        self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
+    ) -> Tensor:
+        # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
+        targets = sum(len(row.targets) for row in rows)
+        share, size = ranks.share(rows), self.settings.batch_size
+        # DDP takes the mean over ranks, and waits for a backward pass from one without rows too.
+        own, weight = (share, ranks.count()) if share else (rows[:1], 0)
+        self.backbone.set_training(True)
+        for module in () if self.settings.dropout else self.backbone.decoder_module.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
+        losses = []
+        for start in range(0, len(own), size):
+            is_last = start + size >= len(own)
+            with (
+                self.backbone.batch(own[start : start + size]) as batch,
+                frozen.skipping(batch),
+                nullcontext() if is_last else accelerator.no_sync(objective),
+            ):
+                loss = objective(batch) * weight / targets + (self.update.penalty() if start == 0 else 0.0)
+                accelerator.backward(loss)
+            losses.append(loss.detach())
+        self.backbone.set_training(False)
+        return ranks.total(torch.stack(losses).sum()) / ranks.count()
+
+    def _validate(self, rows: Sequence[Encoded]) -> float:
+        with _autocast(self.backbone):
+            total = sum(ranks.gather(summed_loss(self.backbone, ranks.share(rows))))
+        self._require_finite(total, "on the validation rows")
+        return total / sum(len(row.targets) for row in rows)
+
+    def _require_finite(self, loss: float, when: str) -> None:
+        if not math.isfinite(loss):
+            raise ParspError(
+                f"task '{self.name}': the loss became NaN or infinite {when}. Every finished task is intact. "
+                f"Try a learning rate below {self.lr:g}."
+            )
+
+    @contextmanager
+    def _accelerator(self) -> Iterator[Accelerator]:
+        require_tracker(self.settings.log_with)
+        accelerator = Accelerator(
+            cpu=ranks.count() > 1 and ranks.state().device.type == "cpu",
+            device_placement=False,
+            log_with=self.settings.log_with,
+            project_dir=self.logs,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
+        if self.settings.log_with:
+            accelerator.init_trackers("parsp")
+        try:
+            yield accelerator
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()

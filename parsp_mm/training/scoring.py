@@ -1,0 +1,57 @@
+"""Score the tasks and anchors that a run knows, and enter the scores in its record."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from parsp_mm.console import notice
+from parsp_mm.data.task import Task
+from parsp_mm.errors import ParspError, require
+from parsp_mm.files import file_name
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.evaluation import mean_score, score_rows
+from parsp_mm.scratch import Scratch
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Entry
+from parsp_mm.training.workspace import Workspace
+
+Scored = list[dict[str, Any]]
+
+
+@dataclass
+class Scorer:
+    backbone: Backbone
+    run: RunFolder
+    known: dict[str, Task] = field(default_factory=dict)
+    """Tasks whose rows are at hand. The others are read again from where the record says they were."""
+
+    def score(self, task: Task, workspace: Workspace, scratch: Scratch) -> Scored:
+        require(bool(task.rows("test")), f"task '{task.name}' has no test rows")
+        rows = workspace.encode(self.backbone, task, "test")
+        self.backbone.prepare(rows)
+        scored = score_rows(self.backbone, task, rows, scratch)
+        notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric})")
+        return scored
+
+    def score_again(self, entries: list[Entry], workspace: Workspace, scratch: Scratch) -> dict[str, Scored | None]:
+        """None for a task whose test rows are gone or changed: a score on other rows would not be comparable."""
+        found = {entry.name: self._find(entry) for entry in entries if "test" in entry.digests}
+        return {name: self.score(task, workspace, scratch) if task else None for name, task in found.items()}
+
+    def enter(self, stage: int, name: str, scored: Scored | None) -> None:
+        record = self.run.record
+        record.scores[stage][name] = None if scored is None else mean_score(scored)
+        if scored is not None:
+            file = f"predictions/{stage:03}/{file_name(name)}.jsonl"
+            record.predictions[stage][name] = file
+            self.run.add(file, scored)
+
+    def _find(self, entry: Entry) -> Task | None:
+        try:
+            task = self.known.get(entry.name) or Task(**entry.settings)
+            require(task.test is not None, "its test rows were given in memory")
+            require(task.digest("test") == entry.digests["test"], f"{task.test} has changed")
+        except ParspError as error:
+            notice(f"  {entry.name} is not scored: {error}")
+            return None
+        self.known[entry.name] = task
+        return task

@@ -1,0 +1,178 @@
+"""The session: begin a task, let anyone train it, then finish or discard it."""
+
+import math
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from parsp_mm import ranks
+from parsp_mm.console import notice
+from parsp_mm.data.task import Task
+from parsp_mm.errors import require
+from parsp_mm.hashing import fingerprint, sample
+from parsp_mm.methods.method import Lesson
+from parsp_mm.model.classifier_backbone import ClassifierBackbone
+from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, to_tensors
+from parsp_mm.protection.head_update import WithHeads
+from parsp_mm.protection.updates import Update, attached
+from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, versions
+from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
+from parsp_mm.store.results import Scoring
+from parsp_mm.training.course import Course
+from parsp_mm.training.loop import TaskTrainer, Training
+from parsp_mm.training.snapshots import History
+
+ROWS_FOR_STARTING_HEAD = 1024
+NOTABLE_ROUNDING = 0.1
+
+
+class Session:
+    """Once it is made, the task's update is on the model, and `parameters` alone are trainable.
+
+    As a context manager, it finishes if the block ends well and is discarded if not.
+    """
+
+    def __init__(self, course: Course, task: Task, scoring: Scoring = "all") -> None:
+        require(bool(task.rows("train")), f"task '{task.name}' has no train rows")
+        self.course, self.task, self.backbone, self._scoring = course, task, course.backbone, scoring
+        self.lr: float | None = None
+        self.history = History()
+        self._description = course.describe(task)
+        course.protect_something()
+        notice(f"Task {course.stage + 1}: {task.name}")
+        self.scratch = course.workspace.work.within(
+            course.fingerprint, course.record.setup, course.remembered(), self._description
+        )
+        self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
+        with ExitStack() as undo:
+            undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
+            self.update = self._begin_update()
+            self.parameters = undo.enter_context(attached(self.backbone, self.update, course.seed(task, "start")))
+            course.is_training = True
+            undo.callback(setattr, course, "is_training", False)
+            self._undo = undo.pop_all()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.discard() if error else self.finish()
+
+    def train(self) -> None:
+        """In our own loop."""
+        course, task, method = self.course, self.task, self.course.method
+        settings = Training(**course.record.setup.training)
+        self.lr = task.lr or method.learning_rate(self.backbone)
+        notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
+        old = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
+        trainer = TaskTrainer(
+            name=task.name,
+            backbone=self.backbone,
+            method=method,
+            update=self.update,
+            settings=replace(settings, epochs=task.epochs or settings.epochs),
+            lr=self.lr,
+            seed=course.seed(task, "training"),
+            scratch=self.scratch,
+            logs=course.workspace.logs,
+            reservoir=old if method.reservoir else (),
+        )
+        rows = course.encode(task, "train") + ([] if method.reservoir else old)
+        self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
+
+    def discard(self) -> None:
+        self._undo.close()
+
+    def finish(self) -> None:
+        """Merge, remember and score. If any of that fails, the session is discarded."""
+        course, task, weights = self.course, self.task, self.backbone.weights
+        with self._undo:
+            deltas, kept_apart = self.update.deltas(), self.update.kept_apart()
+            heads = self.update.trained_heads() if isinstance(self.update, WithHeads) else None
+        course.require_untouched()
+        norm = self._checked_norm(deltas, kept_apart)
+        with merged(weights, deltas), self._with_heads(heads, keep=True):
+            entry = self._entry(norm)
+            scratch = course.workspace.work.within(entry.fingerprint, entry)
+            memory = course.remember(task, scratch)
+            course.scorer.known[task.name] = task
+            earlier = course.record.tasks if self._scoring == "all" else []
+            anchors = [] if self._scoring == "minimal" else course.record.anchors
+            with course.method.answering(self.backbone, kept_apart):
+                scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch)
+        course.record.tasks.append(entry)
+        course.record.scores.append({})
+        course.record.predictions.append({})
+        for name, rows in scored.items():
+            course.scorer.enter(course.stage, name, rows)
+        course.run.add(update_file(course.stage), to_tensors(deltas))
+        if kept_apart:
+            course.run.add(apart_file(course.stage), kept_apart)
+        if heads is not None:
+            course.run.add(heads_file(course.stage), {"values": heads})
+        keep_share(course.run, task.rows("train"), course.method.replay, course.seed(task, "replay"))
+        if course.method.reservoir:
+            keep_in_reservoir(course.run, task.rows("train"), course.method.reservoir, course.seed(task, "replay"))
+        course.keep(task, entry, memory)
+
+    def _begin_update(self) -> Update:
+        course = self.course
+        lesson = Lesson(
+            adapter=self.backbone,
+            rows=course.encode(self.task, "train"),
+            seed=course.seed(self.task, "region"),
+            memory=course.memory(),
+            scratch=self.scratch,
+            earlier_deltas=lambda: (
+                from_tensors(course.run.tensors(update_file(at + 1))) for at in range(course.stage)
+            ),
+            kept_apart=course.kept_apart(),
+        )
+        update = course.method.begin(lesson)
+        if heads := self.backbone.task_heads:
+            return WithHeads(update, heads, 0 if course.method.keeps_rows else len(course.record.heads(course.stage)))
+        return update
+
+    def _checked_norm(self, deltas: dict[str, Delta], kept_apart: dict[str, Tensor]) -> float:
+        norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
+        is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in kept_apart.values())
+        require(is_finite, f"task '{self.task.name}': the update became NaN or infinite, and was discarded")
+        if norm and (lost := lost_to_rounding(self.backbone.weights, deltas) / norm) > NOTABLE_ROUNDING:
+            notice(
+                f"  Warning: merging into {self.backbone.dtype_name} rounds away {lost:.0%} of this update's norm. "
+                "Raise the learning rate, or set dtype: float32."
+            )
+        return norm
+
+    def _entry(self, norm: float) -> Learned:
+        return Learned(
+            **self._description,
+            fingerprint=fingerprint(self.backbone.model),
+            constrained=self.course.record.memory is not None,
+            region=self.update.region,
+            delta_norm=norm,
+            lr=self.lr,
+            losses=self.history.losses,
+            validation_losses=self.history.validation_losses,
+            environment=versions() | {"device": self.backbone.device.type, "processes": str(ranks.count())},
+            train_rows=len(self.task.rows("train")),
+            head=list(self.task.answer_classes if self.backbone.task_heads else ()),
+        )
+
+    def _starting_heads(self) -> Tensor | None:
+        """A task with the very classes of an earlier one uses that head."""
+        if not isinstance(backbone := self.backbone, ClassifierBackbone):
+            return None
+        if self.task.answer_classes in backbone.task_heads.classes:
+            return backbone.task_heads.values()
+        rows = sample(
+            self.course.encode(self.task, "train"), ROWS_FOR_STARTING_HEAD, self.course.seed(self.task, "head")
+        )
+        return torch.cat([backbone.task_heads.values(), backbone.starting_head(rows)])
+
+    def _with_heads(self, values: Tensor | None, *, keep: bool) -> AbstractContextManager[None]:
+        if values is None or (heads := self.backbone.task_heads) is None:
+            return nullcontext()
+        return heads.replaced(list(dict.fromkeys([*heads.classes, self.task.answer_classes])), values, keep=keep)

@@ -1,0 +1,37 @@
+"""What a learner may reuse instead of computing it."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from parsp_mm.console import notice
+from parsp_mm.data.task import Task
+from parsp_mm.hashing import digest
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.scratch import Scratch
+
+
+@dataclass(kw_only=True)
+class Workspace:
+    work: Scratch = field(default_factory=Scratch)
+    """The step in progress."""
+    shared: Scratch | None = None
+    """What depends on the base model alone, and so serves every run of a grid."""
+    logs: Path = Path("logs")
+    encoded: dict[str, list[Encoded]] = field(default_factory=dict)
+
+    def scratch(self, stage: int, fingerprint: str) -> Scratch:
+        return (self.shared if stage == 0 and self.shared else self.work).within(fingerprint)
+
+    def encode(self, backbone: Backbone, task: Task, split: str) -> list[Encoded]:
+        classes = task.answer_classes if backbone.task_heads else ()
+        key = digest(backbone.encoding_key, task.digest(split), task.max_text_tokens, task.cut, classes)
+        if key not in self.encoded:
+            examples = [replace(row, choices=classes) for row in task.rows(split)] if classes else task.rows(split)
+            rows = [backbone.encode(example, task.max_text_tokens, task.cut) for example in examples]
+            if cut := sum(row.was_cut for row in rows):
+                notice(
+                    f"{task.name}: {cut} of {len(rows)} {split} prompts are over their limit and lose their {task.cut}"
+                )
+            self.encoded[key] = rows
+        return self.encoded[key]
