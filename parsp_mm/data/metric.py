@@ -31,6 +31,8 @@ class Metric(ABC):
     """Answers are decoded, but lower is better."""
     request: ClassVar[str] = ""
     """The `request` of rows that have none."""
+    version: ClassVar[int] = 1
+    """Raise it when the same answer would get another score. A stored run then takes no new scores under it."""
 
     @abstractmethod
     def score(self, example: Example, prediction: Prediction) -> float: ...

@@ -24,6 +24,8 @@ SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
 ROW_LIMIT_SEED = 0
+# Raise it when a reader gives other rows for the same file.
+READING = 1
 MAX_ROW_CHARACTERS = 10_000_000
 CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
 _shared_reads: list[dict[str, list[Example]]] = []
@@ -122,15 +124,28 @@ class Task:
         seen = set(map(question, self.rows("train")))
         return sum(question(row) in seen for row in self.rows("test"))
 
+    def sources(self) -> dict[str, str]:
+        """For each split that is read from plain files, the digest of their bytes."""
+        found = {}
+        for split in () if self.dataset else SPLITS:
+            places = [Location.parse(text) for text in as_locations(getattr(self, split))]
+            if places and all(Path(place.path).is_file() for place in places):
+                found[split] = digest([(content_key(place.path), place.part, place.share) for place in places])
+        return found
+
     def to_dict(self) -> dict[str, Any]:
-        """The settings that differ from the defaults. Rows given in memory are left out."""
+        """The settings that differ from the defaults."""
         blank = Task("-")
+        return {key: value for key, value in self.settings().items() if key == "name" or value != getattr(blank, key)}
+
+    def settings(self) -> dict[str, Any]:
+        """Every one of them. Rows given in memory are left out."""
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
         settings["choices"] = tuple(self.choices)
         for split in SPLITS:
             paths = [path if self.dataset else str(Path(path).resolve()) for path in as_locations(settings[split])]
             settings[split] = paths[0] if len(paths) == 1 else paths or None
-        return {key: value for key, value in settings.items() if key == "name" or value != getattr(blank, key)}
+        return settings
 
     @cached_property
     def _read(self) -> dict[str, list[Example]]:

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parsp_mm.errors import ParspError, require
 from parsp_mm.model.blocks import Slice, Weight
@@ -74,6 +74,13 @@ def merge(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> None:
             values[delta.where] = (values[delta.where].float() + delta.dense().to(values.device)).to(values.dtype)
         except (RuntimeError, IndexError) as error:
             raise ParspError(f"the update does not fit weight '{key}' of shape {tuple(values.shape)}") from error
+
+
+def with_delta(weight: Weight, delta: Delta) -> Tensor:
+    """A merged copy on the CPU, in the stored layout."""
+    copy = replace(weight, parameter=nn.Parameter(weight.parameter.data.to("cpu", copy=True)))
+    merge({"": copy}, {"": delta})
+    return copy.parameter.data
 
 
 def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> float:

@@ -53,6 +53,7 @@ def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.
     model = backbone.model
     was_trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     was_checkpointing, had = model.is_activation_checkpointing, set(vars(model))
+    hooks = {module: set(module._forward_hooks) for module in model.modules() if isinstance(module, nn.Embedding)}
     with ExitStack() as undo:
         for parameter, flag in was_trainable:
             undo.callback(parameter.requires_grad_, flag)
@@ -70,6 +71,10 @@ def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.
             if model.is_activation_checkpointing and not was_checkpointing:
                 model.activation_checkpointing_disable()
                 model.disable_input_require_grads()
+                # Each time that a trainer turns checkpointing on again, transformers loses track of its last hook.
+                for module, before in hooks.items():
+                    for key in module._forward_hooks.keys() - before:
+                        del module._forward_hooks[key]
 
 
 class ConstrainedUpdate(Update):

@@ -5,15 +5,19 @@ from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
 
+from parsp_mm.data.task import READING, Task
 from parsp_mm.errors import require
+from parsp_mm.store.migrations import migrated
 
-FORMAT = 3
+FORMAT = 4
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
 
 @dataclass(kw_only=True)
 class Setup:
+    """With every default written out. `method` and `training` are those of the next task."""
+
     model: str = ""
     adapter: str
     method: dict[str, Any]
@@ -23,6 +27,8 @@ class Setup:
     system: str | None
     max_tokens: int | None
     processor: dict[str, Any] = field(default_factory=dict)
+    wording: dict[str, Any] = field(default_factory=dict)
+    """How the adapter asked for short answers and places, and wrote them."""
 
 
 @dataclass(kw_only=True)
@@ -50,6 +56,17 @@ class Entry:
     coverage: dict[str, float] = field(default_factory=dict)
     """For it and each one remembered before it, the share of energy that was protected afterwards."""
     test_rows_in_train: int | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    """By split, the digest of its files' bytes, where `digests` are of the rows that were read from them."""
+    reading: int = 1
+    """The version of the readers."""
+    metric_version: int = 1
+
+    def has_rows_of(self, task: Task, split: str) -> bool:
+        """An unchanged file counts as unchanged, even if a later release reads it differently."""
+        if task.digest(split) == self.digests.get(split):
+            return True
+        return self.reading != READING and split in self.sources and self.sources[split] == task.sources().get(split)
 
     @property
     def name(self) -> str:
@@ -60,6 +77,8 @@ class Entry:
 class Learned(Entry):
     fingerprint: str
     """Of the weights after this task."""
+    method: dict[str, Any]
+    training: dict[str, Any] | None
     constrained: bool
     """Whether there was a memory to keep clear of."""
     region: dict[str, list[int]] | None
@@ -112,7 +131,7 @@ class Record:
             stored["format"] <= FORMAT,
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
-        # Earlier formats lack only fields that have defaults.
+        stored = migrated(stored)
         parts: dict[str, Any] = {
             "format": FORMAT,
             "setup": Setup(**stored["setup"]),

@@ -7,6 +7,7 @@ from parsp_mm.hashing import fingerprint
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.loading import bind, load_skeleton, load_weights
+from parsp_mm.model.wording import keep_wording
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
@@ -33,7 +34,9 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
         fingerprint(weights) == run.record.base.fingerprint,
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
     )
-    return bind(type(skeleton.adapter), weights, skeleton.processor, **prompting)
+    backbone = bind(type(skeleton.adapter), weights, skeleton.processor, **prompting)
+    keep_wording(backbone, setup.wording)
+    return backbone
 
 
 def _joined_model(run: RunFolder) -> Path | None:

@@ -1,5 +1,6 @@
 """Run a config's stream into a folder, or go on with it; and add a task to a stored run."""
 
+from copy import copy
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def run_stream(config: Config, out: Path, workspace: Workspace, label: str | Non
 
 
 def _start(config: Config, label: str | None) -> Course:
-    setup = Setup(**{item.name: getattr(config, item.name) for item in fields(Setup)})
+    setup = Setup(**{item.name: copy(getattr(config, item.name)) for item in fields(Setup) if item.name != "wording"})
     course = Course.from_base(config.adapter, make_method(config.method), setup, config.device)
     course.record.config, course.record.label = config.identity(), label
     return course

@@ -12,7 +12,7 @@ from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
-from parsp_mm.data.task import SPLITS, Task
+from parsp_mm.data.task import READING, SPLITS, Task
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, fingerprint, sample
 from parsp_mm.methods.method import Method, make_method
@@ -21,6 +21,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.loading import bind, load_skeleton, load_weights
+from parsp_mm.model.wording import wording_of
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.protection.memory import Memory
 from parsp_mm.registry import metrics
@@ -46,6 +47,8 @@ class Course:
         self.scorer = Scorer(backbone, run)
         self.workspace = Workspace()
         self.is_training = False
+        self.record.setup.wording = wording_of(backbone)
+        self.record.setup.method["lr"] = method.learning_rate(backbone)
 
     @classmethod
     def start(cls, model: Any, processor: Any, adapter: str | type[Adapter], method: Method, setup: Setup) -> "Course":
@@ -149,7 +152,10 @@ class Course:
             notice(f"Warning: {task.name} has places for answers, which accuracy scores as 0; set metric: grounding")
         return {
             "test_rows_in_train": repeated,
-            "settings": task.to_dict(),
+            "settings": task.settings(),
+            "sources": task.sources(),
+            "reading": READING,
+            "metric_version": metric.version,
             "digests": task.digests(),
             "is_loss": metric.is_loss or metric.is_error,
             "cut_rows": {split: sum(row.was_cut for row in self.encode(task, split)) for split in SPLITS},

@@ -20,6 +20,7 @@ from parsp_mm.store.exporting import export_model
 from parsp_mm.store.record import Setup
 from parsp_mm.training.course import Course
 from parsp_mm.training.loop import Training
+from parsp_mm.training.references import as_default_reference, frozen_twin
 from parsp_mm.training.session import Session
 
 MethodChoice = str | Mapping[str, Any] | Method
@@ -27,6 +28,8 @@ MethodChoice = str | Mapping[str, Any] | Method
 
 class Learner:
     """Teaches `model` one task after another, in place."""
+
+    _reference: Any = None
 
     def __init__(
         self,
@@ -106,8 +109,19 @@ class Learner:
         On leaving, the update is merged and the task remembered and scored; after an exception it is discarded.
         """
         require(not self._course.method.keeps_rows, "replay needs `learn`; in your own loop, mix in old rows yourself")
-        with Session(self._course, _as_task(task)):
-            yield self.model
+        self._course.require_idle()
+        self._reference = frozen_twin(self.model)
+        try:
+            with Session(self._course, _as_task(task)), as_default_reference(self._reference):
+                yield self.model
+        finally:
+            self._reference = None
+
+    @property
+    def reference(self) -> Any:
+        """Inside `constrained`, the model as it stood when the task began. It shares the model's frozen weights."""
+        require(self._reference is not None, "there is a reference model only inside a `constrained` block")
+        return self._reference
 
     def encode(self, task: Task, split: str = "train") -> list[dict[str, list[int]]]:
         """Rows as `learn` would see them, with `input_ids`, `attention_mask` and `labels`, for a loop of your own."""

@@ -9,6 +9,7 @@ from parsp_mm.errors import ParspError, require
 from parsp_mm.files import file_name
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.evaluation import mean_score, score_rows
+from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry
@@ -49,7 +50,8 @@ class Scorer:
         try:
             task = self.known.get(entry.name) or Task(**entry.settings)
             require(task.test is not None, "its test rows were given in memory")
-            require(task.digest("test") == entry.digests["test"], f"{task.test} has changed")
+            require(entry.has_rows_of(task, "test"), f"{task.test} has changed")
+            require(metrics.get(task.metric).version == entry.metric_version, f"the metric {task.metric} has changed")
         except ParspError as error:
             notice(f"  {entry.name} is not scored: {error}")
             return None

@@ -11,7 +11,7 @@ from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.data.task import Task
 from parsp_mm.errors import require
-from parsp_mm.hashing import fingerprint, sample
+from parsp_mm.hashing import digest, fingerprint, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, to_tensors
@@ -20,6 +20,7 @@ from parsp_mm.protection.updates import Update, attached
 from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, versions
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.store.results import Scoring
+from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.course import Course
 from parsp_mm.training.loop import TaskTrainer, Training
 from parsp_mm.training.snapshots import History
@@ -49,7 +50,11 @@ class Session:
         with ExitStack() as undo:
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
             self.update = self._begin_update()
+            checkpoints = Checkpoints(
+                self.backbone, digest(course.fingerprint, task.digest("train"), self.update.region)
+            )
             self.parameters = undo.enter_context(attached(self.backbone, self.update, course.seed(task, "start")))
+            checkpoints.attach(undo, self.update, self.parameters, mergeable=not course.method.unmergeable)
             course.is_training = True
             undo.callback(setattr, course, "is_training", False)
             self._undo = undo.pop_all()
@@ -147,9 +152,12 @@ class Session:
         return norm
 
     def _entry(self, norm: float) -> Learned:
+        setup = self.course.record.setup
         return Learned(
             **self._description,
             fingerprint=fingerprint(self.backbone.model),
+            method=dict(setup.method),
+            training=dict(setup.training) if self.lr else None,
             constrained=self.course.record.memory is not None,
             region=self.update.region,
             delta_norm=norm,

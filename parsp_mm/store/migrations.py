@@ -1,0 +1,56 @@
+"""Complete a record of an earlier format with what its release took for granted. The values here never change."""
+
+from typing import Any
+
+TRAINING = {"dropout": True, "rows_per_medium": 1}
+PARSP = {
+    "depth_cost": 0.0,
+    "source": "activations",
+    "gradient_rows": 64,
+    "coverage_target": None,
+    "memory_budget_gb": 4.0,
+}
+METHODS = {"parsp": PARSP, "parsp-paper": PARSP}
+TASK = {
+    **dict.fromkeys(["train", "validation", "test", "format", "dataset", "lr", "epochs", "max_seconds"]),
+    **dict.fromkeys(
+        f"max_{what}" for what in ("train_rows", "validation_rows", "test_rows", "text_tokens", "new_tokens")
+    ),
+    "metric": "accuracy",
+    "columns": {},
+    "options": {},
+    "instruction": "",
+    "choices": [],
+    "classes": [],
+    "mirror": False,
+    "cut": "middle",
+}
+RATES_FOR_SIZE = 106e6
+RATES = {
+    **dict.fromkeys(["parsp", "parsp-paper"], (1e-3, 0.85)),
+    **dict.fromkeys(["lora", "o-lora", "data"], (1e-3, 0.4)),
+    **dict.fromkeys(["full", "osf", "multitask", "er-res", "a-gem"], (3e-5, 0.25)),
+    **dict.fromkeys(["gpm", "sgp", "trgp", "owm", "gpcns", "gpm+gpcns", "sgp+gpcns", "trgp+gpcns"], (0.05, 0.5)),
+    "adam-nscl": (1e-4, 0.5),
+}
+"""At that size or below, and the power by which each fell with size."""
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["format"] < 4:
+        _make_explicit(stored)
+    return stored
+
+
+def _make_explicit(stored: dict[str, Any]) -> None:
+    setup = stored["setup"]
+    for place in filter(None, (setup, stored.get("config"))):
+        place["training"] = TRAINING | place["training"]
+        place["method"] = {"optimiser": "adamw", **METHODS.get(setup["method"]["name"], {}), **place["method"]}
+    if setup["method"]["lr"] is None and setup["method"]["name"] in RATES:
+        rate, power = RATES[setup["method"]["name"]]
+        setup["method"]["lr"] = float(f"{rate * min(1.0, RATES_FOR_SIZE / stored['base']['size']) ** power:.2g}")
+    for entry in (*stored["anchors"], *stored["tasks"]):
+        entry["settings"] = TASK | entry["settings"]
+    for task in stored["tasks"]:
+        task["method"], task["training"] = dict(setup["method"]), dict(setup["training"]) if task["lr"] else None

@@ -1,0 +1,121 @@
+"""Other people's trainers as clients of a session."""
+
+import math
+
+import pytest
+import torch
+import transformers
+import trl
+from datasets import Dataset
+
+import tiny
+from parsp_mm import Learner, ParspError
+from parsp_mm.store.audit import audit_run
+
+PARSP = {"name": "parsp", "sparsity": 0.3, "rank": 12, "lr": 1e-2}
+QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
+PROBE = torch.tensor([[5, 80, 91, 17, 200]])
+TASK = tiny.task("animals", metric="nll")
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def assistant(text):
+    return [{"role": "assistant", "content": text}]
+
+
+def table(make):
+    return Dataset.from_list([{"prompt": user(row.prompt), **make(row)} for row in TASK.rows("train")])
+
+
+@pytest.fixture
+def taught(model_folder, no_figures):
+    learner = Learner.from_pretrained(model_folder, method=PARSP)
+    learner.learn(tiny.task("colours"))
+    return learner
+
+
+def audited(learner, folder):
+    assert "forward" not in vars(learner.model) and tiny.hooks(learner.model) == 0
+    assert learner._course.record.tasks[-1].delta_norm > 0
+    learner.save(folder)
+    return audit_run(folder).failures
+
+
+def test_sft_learns_and_keeps_the_promises(taught, tmp_path):
+    before = taught.evaluate(TASK)
+    with taught.constrained(TASK) as model:
+        settings = trl.SFTConfig(tmp_path / "trainer", learning_rate=1e-2, save_strategy="no", **QUIET)
+        rows = table(lambda row: {"completion": assistant(row.answer)})
+        trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=taught.processor).train()
+    assert taught.evaluate(TASK) < before - 0.5
+    assert audited(taught, tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_dpo_starts_from_the_model_as_the_task_found_it(named, taught, tmp_path):
+    with taught.constrained(TASK) as model:
+        trainer = trl.DPOTrainer(
+            model,
+            taught.reference if named else None,
+            trl.DPOConfig(tmp_path / "trainer", learning_rate=1e-2, max_steps=3, save_strategy="no", **QUIET),
+            train_dataset=table(lambda row: {"chosen": assistant(row.answer), "rejected": assistant("warm")}),
+            processing_class=taught.processor,
+        )
+        trainer.train()
+        assert trainer.ref_model.lm_head.weight.data_ptr() == model.lm_head.weight.data_ptr()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-4) and losses[-1] < losses[0] - 0.01
+    assert audited(taught, tmp_path / "run") == []
+
+
+def test_grpo_starts_at_no_distance_from_its_reference(taught, tmp_path):
+    sizes = {"num_generations": 4, "max_completion_length": 4, "max_steps": 2}
+    with taught.constrained(TASK) as model:
+        trainer = trl.GRPOTrainer(
+            model,
+            lambda completion_ids, **_: [float(sum(tokens) % 7) for tokens in completion_ids],
+            trl.GRPOConfig(tmp_path / "trainer", learning_rate=1e-2, beta=0.1, save_strategy="no", **sizes, **QUIET),
+            train_dataset=table(lambda _: {}),
+            processing_class=taught.processor,
+        )
+        trainer.train()
+    first, second = (entry["kl"] for entry in trainer.state.log_history if "kl" in entry)
+    assert first == pytest.approx(0, abs=1e-6) and second > 1e-6
+    assert audited(taught, tmp_path / "run") == []
+
+
+def train(learner, folder, task=TASK, resume=None):
+    with learner.constrained(task) as model:
+        settings = transformers.TrainingArguments(folder, learning_rate=1e-2, max_steps=4, save_steps=2, **QUIET)
+        collator = transformers.DataCollatorForSeq2Seq(learner.processor)
+        transformers.Trainer(model, settings, collator, learner.encode(task)).train(resume)
+
+
+@pytest.mark.parametrize("method", [PARSP, PARSP | {"projection": "hard"}, "lora", "full", "gpm", "data"], ids=str)
+def test_a_checkpoint_is_the_trained_model_and_resumes(method, model_folder, tmp_path):
+    whole, resumed = (Learner.from_pretrained(model_folder, method=method) for _ in range(2))
+    train(whole, tmp_path / "whole")
+    train(resumed, tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
+    assert resumed.results["fp"] == pytest.approx(whole.results["fp"], abs=1e-4)
+    if method == "data":
+        with pytest.raises(RuntimeError):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-4")
+        return
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-4")
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    torch.testing.assert_close(opened(PROBE).logits, whole.model(PROBE).logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(base(PROBE).logits, whole.model(PROBE).logits, atol=1e-2)
+
+
+def test_another_tasks_checkpoint_is_refused(taught, tmp_path):
+    train(taught, tmp_path)
+    with pytest.raises(ParspError, match="not saved while this task trained"):
+        train(taught, tmp_path, tiny.task("sizes"), str(tmp_path / "checkpoint-2"))
+
+
+def test_there_is_no_reference_outside_a_task(taught):
+    with pytest.raises(ParspError, match="only inside"):
+        _ = taught.reference
