@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from parsp_mm import Learner, Task
+from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection.memory import fold
 
 from .harness import MODEL, Figures, Results, alone, dbpedia, in_turns, peak_gib, timed
@@ -41,7 +42,7 @@ def _small_learner() -> Learner:
     learner = Learner(
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), tokenizer, method=method
     )
-    learner.protect(Task("general", learner._course.backbone.general_examples()))
+    learner.protect(Task("general", packaged_prompts("general")))
     return learner
 
 

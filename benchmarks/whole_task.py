@@ -6,6 +6,7 @@ from typing import Any
 
 from parsp_mm import Example, Learner, Task
 from parsp_mm.model.evaluation import mean_score, score_rows
+from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.scratch import Scratch
 
 from .harness import MODEL, Figures, Results, alone, dbpedia, encoded, timed
@@ -42,7 +43,7 @@ def _learner(method: Figures, shared_prefix: bool) -> Learner:
 def _ours(method: Figures, rows: int, shared_prefix: bool) -> Figures:
     learner, task = _learner(method, shared_prefix), dbpedia(rows, shared_prefix=shared_prefix)
     # Once for a stream, so not a task's cost; but the task must pay for its projection.
-    general: list[Example] = learner._course.backbone.general_examples()
+    general: list[Example] = packaged_prompts("general")
     learner.protect(Task("general", general))
     seconds, _ = timed(lambda: learner.learn(replace(task, test=None)))
     lowest = min((int(key.partition(".")[0]) for key in learner._course.record.tasks[0].region or ()), default=0)

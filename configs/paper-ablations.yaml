@@ -2,10 +2,10 @@
 extends: paper-standard-cl
 grid:
   methods:
-    - {label: parsp, lr: 3e-6}
+    - {label: parsp, projection: hard, lr: 3e-6}
     - {label: random-mask, lr: 3e-6, mask: random}
     - {label: no-null-space, lr: 3e-6, null_space: false}
-    - {label: no-anchor, lr: 3e-6, protect_anchors: false}
+    - {label: no-anchor, projection: hard, lr: 3e-6, protect_anchors: false}
     - {label: sparsity-0.1%, lr: 3e-6, sparsity: 0.001}
     - {label: sparsity-1%, lr: 3e-6, sparsity: 0.01}
     - {label: sparsity-17%, lr: 3e-6, sparsity: 0.17}

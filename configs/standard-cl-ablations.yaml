@@ -19,7 +19,7 @@ anchors:
   - {<<: *mmlu, name: mmlu loss, metric: nll}
 grid:
   methods:
-    - &parsp {label: parsp, calibration_rows: 32, memory_rows: 64, memory_positions: 512}
+    - &parsp {label: parsp, projection: hard, calibration_rows: 32, memory_rows: 64, memory_positions: 512}
     - {<<: *parsp, label: random-mask, mask: random}
     - {<<: *parsp, label: sparsity-0.1%, sparsity: 0.001}
     - {<<: *parsp, label: sparsity-1%, sparsity: 0.01}

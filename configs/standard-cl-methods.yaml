@@ -34,7 +34,7 @@ tasks:
 
 grid:
   methods:
-    - parsp
+    - {label: parsp, projection: hard}
     - {label: lora, name: lora, lr: 1e-3}
     - {label: mask-only, name: parsp, null_space: false, lr: 3e-4}
     - {label: full, name: full, lr: 3e-5}

@@ -2,7 +2,7 @@
 extends: standard-cl-methods
 scoring: minimal
 grid:
-  methods: [parsp, {label: full, name: full, lr: 3e-5}]
+  methods: [{label: parsp, projection: hard}, {label: full, name: full, lr: 3e-5}]
   orders:
     order2: [dbpedia, amazon, agnews, yahoo]
     order3: [yahoo, amazon, agnews, dbpedia]

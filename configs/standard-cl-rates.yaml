@@ -34,7 +34,7 @@ grid:
     - {name: osf, lr: 1e-4}
     - {name: osf, lr: 3e-4}
     # parsp at each size of region, with the options of standard-cl-ablations.
-    - &parsp {label: parsp lr=1e-3, lr: 1e-3, calibration_rows: 32, memory_rows: 64, memory_positions: 512}
+    - &parsp {label: parsp lr=1e-3, projection: hard, lr: 1e-3, calibration_rows: 32, memory_rows: 64, memory_positions: 512}
     - {<<: *parsp, label: parsp lr=3e-3, lr: 3e-3}
     - {<<: *parsp, label: sparsity-1% lr=3e-3, sparsity: 0.01, lr: 3e-3}
     - {<<: *parsp, label: sparsity-1% lr=1e-2, sparsity: 0.01, lr: 1e-2}

@@ -1,6 +1,6 @@
 # Standard CL, order 1, sized for two CPU cores. docs/data.md says where to get the data.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-method: {name: parsp, sparsity: 0.05}
+method: {name: parsp, projection: hard}
 training: {epochs: 1}
 
 anchors:

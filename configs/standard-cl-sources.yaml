@@ -5,6 +5,6 @@ anchors:
 task_defaults: {max_train_rows: 192, max_text_tokens: 20}
 grid:
   methods:
-    - &parsp {label: activations, calibration_rows: 32, memory_rows: 64, memory_positions: 512, gradient_rows: 32}
+    - &parsp {label: activations, projection: hard, calibration_rows: 32, memory_rows: 64, memory_positions: 512, gradient_rows: 32}
     - {<<: *parsp, label: gradients, source: gradients}
     - {<<: *parsp, label: both, source: both}

@@ -18,8 +18,9 @@ class RougeL(Metric):
     def score(self, example: Example, prediction: Prediction) -> float:
         from rapidfuzz.distance import LCSseq
 
-        true, given = (re.findall(r"[^\W_]+", text.lower()) for text in (example.answer, prediction.text))
-        return 200 * LCSseq.similarity(true, given) / (len(true) + len(given) or 1)
+        texts = (prediction.text, example.answer, *(() if example.image else example.answers))
+        given, *accepted = (re.findall(r"[^\W_]+", text.lower()) for text in texts)
+        return max(200 * LCSseq.similarity(true, given) / (len(true) + len(given) or 1) for true in accepted)
 
 
 @register_metric("edit-similarity")

@@ -86,7 +86,7 @@ def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Se
     probe.blocks(load_skeleton(config.model, config.adapter, config.processor))
     with locked(out):
         model_name, config = config.model, with_joined_model(config, out)
-        prompting = {"system": config.system, "max_tokens": config.max_tokens}
+        prompting = config.prompting
         skeleton, workspace = load_skeleton(config.model, config.adapter, config.processor, **prompting), Workspace()
         rows = {
             task.name: sample(workspace.encode(skeleton, task, "train"), probe.rows, config.seed)

@@ -20,3 +20,12 @@ class AnswerLoss(Metric):
 
     def weight(self, example: Example, prediction: Prediction) -> float:
         return prediction.targets
+
+
+@register_metric("cloze")
+class Cloze(Metric):
+    """The greedy continuation begins with the answer, up to the end of a word."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        answer, given = example.answer.strip().lower(), prediction.text.strip().lower()
+        return 100.0 * (given.startswith(answer) and not given[len(answer) :][:1].isalnum())

@@ -1,19 +1,25 @@
-"""A user's own rows, from a file or a hub data set: a prompt, an answer, and optionally choices or media."""
+"""A user's own rows, from a file or a hub data set: prompts with answers, conversations, or documents."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from parsp_mm import Example, ParspError, Source, register_format
-from parsp_mm.errors import naming, require, unknown
+from parsp_mm.console import notice
+from parsp_mm.data.conversations import MEDIA, Turn, checked_turns, heading, text_of, untrained
+from parsp_mm.errors import naming, require
 
-from .layouts import media_path, plain_name
-from .records import Record, csv_records, hub_records, json_records, parquet_records
+from .chats import structured, tools_from, turns_from, with_places
+from .columns import CORNERS, Leftovers, candidates, check_columns, is_complete, match
+from .layouts import media_path
+from .records import Record, csv_records, ending_of, hub_records, json_records, parquet_records, whole_document
 
 Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
+Unused = Callable[[str, Any], None]
 
 READERS: dict[str, Reader] = {
     "jsonl": json_records,
@@ -22,38 +28,20 @@ READERS: dict[str, Reader] = {
     "csv": csv_records,
     "tsv": csv_records,
     "txt": csv_records,
+    "md": whole_document,
     "parquet": parquet_records,
 }
-CORNERS = ("x1", "y1", "x2", "y2")
-# A field's own name, then the names that stand for it when that is absent.
-NAMES = {
-    "prompt": ("prompt", "question", "input", "text", "sentence"),
-    "answer": ("answer", "label", "output", "target", "completion", "response"),
-    "instruction": ("instruction",),
-    "choices": ("choices",),
-    "image": ("image",),
-    "audio": ("audio",),
-    "messages": ("messages",),
-    "answers": ("answers",),
-    "answer_type": ("answer_type",),
-    "box": ("box",),
-    "point": ("point",),
-    "heatmap": ("heatmap",),
-    **{corner: (corner,) for corner in CORNERS},
-    "group": ("group",),
-}
-# Beside text alone, a column of one of these names is something else.
-WITH_IMAGES = ("answers", "answer_type", "box", "point", "heatmap", *CORNERS)
 
 
 @register_format("auto")
 def read_own_rows(source: Source) -> list[Example]:
     """By the file's ending, or from the hub."""
     if source.dataset:
-        _check(source, options=["subset"])
+        source.check(options=["subset"])
+        check_columns(source)
         return _examples(hub_records(source.dataset, source.options.get("subset"), source.location), source, Path())
     path = Path(source.location)
-    ending = path.suffix.lower().lstrip(".")
+    ending = ending_of(path)
     require(
         ending in READERS or not path.is_file(),
         f"{path}: cannot tell the format from the ending. Save it as JSONL, JSON, CSV or Parquet, or set `format`.",
@@ -62,85 +50,166 @@ def read_own_rows(source: Source) -> list[Example]:
 
 
 def _read_file(reader: Reader, source: Source) -> list[Example]:
-    _check(source, options=[])
+    source.check()
+    check_columns(source)
     path = Path(source.location)
-    records = reader(path, lambda names: _is_complete(_candidates(names, source.columns)))
+    records = reader(path, lambda names: is_complete(candidates(names, source), source.needs_answers))
     return _examples(records, source, path.resolve().parent)
 
 
 for _name in ("jsonl", "json", "csv", "parquet"):
     register_format(_name)(partial(_read_file, READERS[_name]))
-
-
-def _check(source: Source, options: list[str]) -> None:
-    for name in source.columns:
-        require(name in NAMES, f"{source.location}: columns: {unknown('field', name, NAMES)}")
-    source.check(options=options)
-
-
-def _candidates(names: Iterable[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
-    """For each field, the columns that could hold it."""
-    names = list(names)
-    claimed = {plain_name(column) for column in columns.values()}
-    found = {}
-    for field, (own, *others) in NAMES.items():
-        free = names if field in columns else [name for name in names if plain_name(name) not in claimed]
-        exact = [name for name in free if plain_name(name) == plain_name(columns.get(field, own))]
-        found[field] = exact if exact or field in columns else [name for name in free if plain_name(name) in others]
-    unasked = {"group", *(() if found["image"] else WITH_IMAGES)} - columns.keys()
-    return found | {field: [] for field in unasked}
-
-
-def _is_complete(found: Mapping[str, list[str]]) -> bool:
-    has_input = any(found[field] for field in ("prompt", "instruction", "image", "audio"))
-    has_answer = any(found[field] for field in ("answer", "answers", "box", "point", "heatmap", "x1"))
-    return bool(found["messages"] or (has_input and has_answer))
+register_format("document")(partial(_read_file, whole_document))
 
 
 def _examples(records: list[Record], source: Source, folder: Path) -> list[Example]:
-    examples, known = [], {}
+    examples, known, leftovers = [], {}, Leftovers(source)
     for where, row in records:
         require(isinstance(row, dict), f"{where}: expected named columns such as `prompt` and `answer`")
         if (names := tuple(row)) not in known:
-            known[names] = _match_columns(where, names, source.columns)
-        examples.append(_example(where, {field: row[name] for field, name in known[names].items()}, folder))
-    return examples
+            known[names] = match(where, names, source)
+        for name in (name for name in names if name not in known[names].values()):
+            leftovers.add(where, name, row[name])
+        with naming(where):
+            fields = {field: row[name] for field, name in known[names].items()}
+            fields = _as_first_read(fields) if source.reading == 1 else fields
+            examples.append(replace(_example(fields, folder, partial(leftovers.add, "")), origin=where))
+    leftovers.report()
+    return examples if source.reading == 1 else _with_chosen_options(examples)
 
 
-def _match_columns(where: str, names: tuple[str, ...], columns: Mapping[str, str]) -> dict[str, str]:
-    found = _candidates(names, columns)
-    listed = ", ".join(repr(name[:40]) for name in names)
-    for field, column in columns.items():
-        require(bool(found[field]), f"{where}: no column '{column}' (found {listed})")
-    for field, candidates in found.items():
-        require(len(candidates) < 2, f"{where}: {' and '.join(candidates)} could each be the {field}; set `columns`")
-    missing = "answer" if any(found[field] for field in ("prompt", "image", "audio")) else "prompt"
-    require(
-        _is_complete(found),
-        f"{where}: no column '{missing}' (found {listed}). Name yours with `columns`, or a layout with `format`.",
-    )
-    return {field: candidates[0] for field, candidates in found.items() if candidates}
+def _as_first_read(row: dict[str, Any]) -> dict[str, Any]:
+    """A conversation is one exchange, whose system turn is the instruction, and no text is indented."""
+    if (turns := row.pop("messages", None)) and not row.get("answer"):
+        require(_is_turns(turns) and len(turns) in (2, 3), "under reading: 1, messages must be one exchange")
+        row |= zip(
+            ("instruction", "prompt", "answer")[-len(turns) :], (one.get("content") for one in turns), strict=True
+        )
+    return {field: value.strip() if isinstance(value, str) else value for field, value in row.items()}
 
 
-def _example(where: str, row: dict[str, Any], folder: Path) -> Example:
-    if row.get("messages") and not row.get("answer"):
-        row |= _from_messages(where, row["messages"])
-    prompt, answer, instruction = (_text(where, name, row.get(name)) for name in ("prompt", "answer", "instruction"))
-    image, audio, heatmap = (_media(where, name, row.get(name), folder) for name in ("image", "audio", "heatmap"))
-    if not (prompt or image or audio):
+def _example(row: dict[str, Any], folder: Path, unused: Unused) -> Example:
+    if "text" in row:
+        for field in row.keys() - {"text", "answer"}:
+            unused(field, row[field])
+        return Example(text=_text("text", row["text"]), answer=_text("answer", row.get("answer")))
+    row = {field: value for field, value in row.items() if value not in (None, "", [])}
+    if "chosen" in row:
+        unused("answer", row.pop("answer", None))
+        row["answer"] = row.pop("chosen")
+    files = {kind: _cells(row.get(kind)) for kind in MEDIA}
+    is_chat = row.keys() & {"messages", "system", "history", "tools", "reasoning", "video"}
+    if is_chat or any(map(_is_turns, row.values())) or any(len(some) > 1 for some in files.values()):
+        return _conversation(row, files, folder, unused)
+    return _plain(row, {kind: _file(kind, some[0], folder) for kind, some in files.items() if some}, folder)
+
+
+def _plain(row: dict[str, Any], files: dict[str, Any], folder: Path) -> Example:
+    prompt, instruction = _prompt(row), _text("instruction", row.get("instruction"))
+    if not (prompt or files):
         prompt, instruction = instruction, ""
+    if "audio" in files and "offset" in row:
+        from parsp_mm.data.media.sounds import stretch_file
+
+        seconds = _seconds("duration", row["duration"]) if "duration" in row else None
+        files["audio"] = stretch_file(files["audio"], _seconds("offset", row["offset"]), seconds)
     # A decimal comma, unless it could mark thousands.
-    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", _text(where, name, row.get(name))) for name in CORNERS]
+    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", _text(name, row.get(name))) for name in CORNERS]
     others: dict[str, Any] = {
-        **{name: _texts(where, name, row.get(name)) for name in ("choices", "answers")},
-        **{name: _text(where, name, row.get(name)) for name in ("answer_type", "group")},
+        **{name: _texts(name, row.get(name)) for name in ("choices", "answers")},
+        **{name: _text(name, row.get(name)) for name in ("answer", "rejected", "answer_type", "group")},
         "box": _numbers(row.get("box")) or (corners if any(corners) else None),
         "point": _numbers(row.get("point")),
+        "heatmap": _file("heatmap", row["heatmap"], folder) if "heatmap" in row else None,
     }
-    with naming(where):
-        return Example(
-            prompt, answer, instruction=instruction, image=image, audio=audio, heatmap=heatmap, origin=where, **others
-        )
+    return Example(prompt, instruction=instruction, **files, **others)
+
+
+def _conversation(row: dict[str, Any], files: dict[str, list[Any]], folder: Path, unused: Unused) -> Example:
+    turns, answer = _turns(row, unused)
+    turns, files = with_places(turns, files)
+    turns = list(checked_turns(turns))
+    paths: dict[str, Any] = {MEDIA[kind]: [_file(kind, one, folder) for one in some] for kind, some in files.items()}
+    rejected = row.get("rejected")
+    rejected = text_of(checked_turns(turns_from("rejected", rejected, unused))[-1]) if _is_turns(rejected) else rejected
+    others: dict[str, Any] = {"rejected": _text("rejected", rejected), "group": _text("group", row.get("group"))}
+    example = Example(answer=answer, messages=turns, tools=tools_from(row.get("tools")), **paths, **others)
+    is_exchange = [(turn["role"], len(turn)) for turn in turns] == [("user", 2), ("assistant", 2)]
+    is_medium_first = not example.files or (
+        len(example.files) == 1 and turns[0]["content"][0]["type"] in ("image", "audio")
+    )
+    if not (is_exchange and is_medium_first) or example.tools or answer:
+        return example
+    others |= {name: _text(name, text_of(turn)) for name, turn in zip(("prompt", "answer"), turns, strict=True)}
+    others.update(example.files)
+    return Example(**others)
+
+
+def _turns(row: dict[str, Any], unused: Unused) -> tuple[list[Turn], str]:
+    """And the answer that the last of them is scored against, if that is not its own."""
+    turns = turns_from("history", row.get("history"), unused)
+    if "messages" in row or _is_turns(row.get("prompt")):
+        turns += turns_from("messages", row.pop("messages", None) or row.pop("prompt"), unused)
+        if not _is_turns(row.get("answer")) and not any(row.get("prompt") == turn["content"] for turn in turns):
+            unused("prompt", row.get("prompt"))
+        for field in ("instruction", "context", "choices"):
+            unused(field, row.get(field))
+        if "answer" in row and turns[-1:] and turns[-1]["role"] != "assistant":
+            turns = untrained(turns)
+    elif not _is_turns(row.get("answer")) or turns_from("answer", row["answer"], unused)[0]["role"] == "assistant":
+        lead = heading(_text("instruction", row.get("instruction")), _texts("choices", row.get("choices")))
+        turns.append({"role": "user", "content": "\n".join(filter(None, (lead, _prompt(row))))})
+    answer = ""
+    if _is_turns(row.get("answer")):
+        turns += turns_from("answer", row["answer"], unused)
+    elif turns and turns[-1]["role"] == "assistant":
+        answer = _text("answer", row.get("answer"))
+    elif "answer" in row:
+        turns.append({"role": "assistant", "content": _text("answer", row["answer"])})
+    require(bool(turns), "the conversation is empty")
+    if "reasoning" in row and turns[-1]["role"] == "assistant":
+        turns[-1].setdefault("reasoning_content", _text("reasoning", row["reasoning"]))
+    if "system" in row and turns[0]["role"] == "system":
+        unused("system", None if row["system"] == turns[0]["content"] else row["system"])
+    elif "system" in row:
+        turns.insert(0, {"role": "system", "content": _text("system", row["system"])})
+    return turns, answer
+
+
+def _with_chosen_options(examples: list[Example]) -> list[Example]:
+    """An answer that is a number, among options that are not, is an option's index."""
+    counted = [row for row in examples if row.choices and row.answer.isascii() and row.answer.isdigit()]
+    if not counted or any(
+        row.answer not in row.choices and not row.answer.isdigit() for row in examples if row.choices
+    ):
+        return examples
+    if all(any(re.match(rf"\(?{row.answer}\b", choice) for choice in row.choices) for row in counted):
+        return examples
+    first = int(any(int(row.answer) == len(row.choices) for row in counted))
+    for row in counted:
+        is_index = first <= int(row.answer) < len(row.choices) + first
+        require(is_index, f"{row.origin}: the answer {row.answer} is neither an option nor the number of one")
+    notice(f"{counted[0].origin} and others: answers are taken as the numbers of options, counted from {first}.")
+    chosen = {id(row): row.choices[int(row.answer) - first] for row in counted}
+    return [replace(row, answer=chosen.get(id(row), row.answer)) for row in examples]
+
+
+def _is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
+
+
+def _prompt(row: dict[str, Any]) -> str:
+    context = row.get("context")
+    contexts = _texts("context", context) if isinstance(context, list) else [_text("context", context)]
+    return "\n".join(filter(None, (*contexts, _text("prompt", row.get("prompt")))))
+
+
+def _seconds(field: str, value: Any) -> float:
+    require(
+        bool(re.fullmatch(r"\d+([.,]\d*)?(e-?\d+)?", str(value).strip())), f"the {field} {value!r} is not in seconds"
+    )
+    return float(str(value).replace(",", "."))
 
 
 def _numbers(value: Any) -> Any:
@@ -148,42 +217,43 @@ def _numbers(value: Any) -> Any:
     return (re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value) or None
 
 
-def _text(where: str, field: str, value: Any) -> str:
+def _text(field: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
-        raise ParspError(f"{where}: the {field} must be text, not a {type(value).__name__}")
+        raise ParspError(f"the {field} must be text, not a {type(value).__name__}")
     if value is None or value != value:
         return ""
-    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
-    require(not re.search(r"[\ud800-\udfff]", text), f"{where}: the {field} holds half of a Unicode character")
-    return text
+    text = str(value).lower() if isinstance(value, bool) else str(value).rstrip()
+    require(not re.search(r"[\ud800-\udfff]", text), f"the {field} holds half of a Unicode character")
+    # In a text of several lines, such as code, the first one's indentation means something.
+    return re.sub(r"\A\s*\n", "", text) if "\n" in text.lstrip() else text.lstrip()
 
 
-def _texts(where: str, field: str, value: Any) -> list[str]:
+def _texts(field: str, value: Any) -> list[str]:
     """A list; in a table's cell, a JSON list or texts separated by `|`."""
     if isinstance(value, str):
         try:
             value = json.loads(value, parse_int=str, parse_float=str) if value.startswith("[") else value.split("|")
         except json.JSONDecodeError:
-            raise ParspError(f'{where}: write the {field} as a|b or as ["a", "b"], not {value}') from None
-    require(value is None or isinstance(value, list), f"{where}: the {field} must be a list")
+            value = structured(field, value)
+    if isinstance(value, dict):
+        pairs = zip(value["label"], value["text"], strict=False) if {"label", "text"} <= value.keys() else value.items()
+        value = [f"{label}. {_text(field, text)}" for label, text in pairs if text is not None]
+    require(value is None or isinstance(value, list), f"the {field} must be a list")
     entries = (entry.get("answer", entry) if isinstance(entry, dict) else entry for entry in value or [])
-    return [text for entry in entries if (text := _text(where, field.removesuffix("s"), entry))]
+    return [text for entry in entries if (text := _text(field.removesuffix("s"), entry))]
 
 
-def _media(where: str, field: str, value: Any, folder: Path) -> Path | None:
-    if not (cell := value if isinstance(value, dict | bytes) else _text(where, field, value)):
-        return None
-    path = media_path(where, cell, folder)
-    require(path.is_file(), f"{where}: the {field} {path} does not exist")
+def _cells(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith(('["', "['")):
+        value = structured("files", value)
+    return [
+        one
+        for one in (value if isinstance(value, list) else [value])
+        if isinstance(one, dict | bytes) or _text("file", one)
+    ]
+
+
+def _file(field: str, cell: Any, folder: Path) -> Path:
+    path = media_path(f"the {field}", cell, folder)
+    require(path.is_file(), f"the {field} {path} does not exist")
     return path
-
-
-def _from_messages(where: str, messages: Any) -> dict[str, Any]:
-    is_chat = isinstance(messages, list) and all(isinstance(message, dict) for message in messages)
-    roles = [str(message.get("role")).strip().lower() for message in messages] if is_chat else []
-    require(
-        roles in (["user", "assistant"], ["system", "user", "assistant"]),
-        f"{where}: messages must be one user turn and one assistant turn, after an optional system turn",
-    )
-    fields = ("instruction", "prompt", "answer")[-len(roles) :]
-    return {field: message.get("content") for field, message in zip(fields, messages, strict=True)}

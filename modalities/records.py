@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
+from parsp_mm.console import notice
+from parsp_mm.data.text import decoded, task_encoding
 from parsp_mm.errors import ParspError, first_line, require
 
 Record = tuple[str, Any]
@@ -18,23 +21,50 @@ Record = tuple[str, Any]
 
 DELIMITERS = ",;\t|"
 ROWS_ABOVE_HEADER = 20
+MAX_BYTES = 2**32
 
 # The default of 128 kB is less than a long document.
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))
+
+
+class Number(str):
+    """A number in JSON, as it was typed."""
+
+
+def with_numbers(value: Any) -> Any:
+    """For what is passed on as JSON, such as a tool's arguments."""
+    if isinstance(value, dict):
+        return {key: with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(inner) for inner in value]
+    return json.loads(value) if isinstance(value, Number) else value
 
 
 def read_bytes(path: Path) -> bytes:
     require(path.exists(), f"{path}: no such file")
     require(not path.is_dir(), f"{path} is a folder; name a file in it, or give its layout as `format`")
     try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ParspError(f"{path}: cannot be read: {error.strerror}") from error
+        with path.open("rb") as file:
+            unpack = compr[infer_compression(path.name.lower())]
+            content: bytes = unpack(file, mode="rb").read(MAX_BYTES + 1) if is_compressed(path) else b""
+            require(max(len(content), path.stat().st_size) <= MAX_BYTES, f"{path} holds over 4 GiB; split it")
+            return content if is_compressed(path) else file.read()
+    except ParspError:
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        raise ParspError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or first_line(error)}") from error
+
+
+def is_compressed(path: Path) -> bool:
+    return infer_compression(path.name.lower()) is not None
+
+
+def ending_of(path: Path) -> str:
+    return Path(path.stem if is_compressed(path) else path).suffix.lower().lstrip(".")
 
 
 def read_text(path: Path) -> str:
-    # An empty file would draw a warning about characters that cannot be decoded.
-    text = UnicodeDammit(read_bytes(path) or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = decoded(read_bytes(path), path, task_encoding.get())
     require("\0" not in text, f"{path}: not a text file; save it as UTF-8")
     return re.sub(r"\r\n?", "\n", text)
 
@@ -42,7 +72,7 @@ def read_text(path: Path) -> str:
 def json_values(path: Path) -> Iterator[Record]:
     """Every top-level value, so JSON and JSON Lines are the same thing."""
     text = read_text(path)
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
     start = re.compile(r"[^\s\ufeff]")
     position, line, counted = 0, 1, 0
     while found := start.search(text, position):
@@ -64,15 +94,26 @@ def json_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Rec
     if isinstance(rows, dict) and not is_header(list(rows)):
         # Rows wrapped in an object, as in {"data": [...]}.
         lists = [inner for inner in rows.values() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
+        if len(lists) == 1 and (others := [key for key, inner in rows.items() if inner is not lists[0]]):
+            notice(f"{path}: what stands beside its rows is left out: {', '.join(others)}")
         rows = lists[0] if len(lists) == 1 else rows
     if not isinstance(rows, list):
         return values
     return [(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1)]
 
 
+def _has_bare_quotes(text: str) -> bool:
+    """Many programs write tab-separated lines with no quoting, so that a quotation mark is only text."""
+    lines = [line.split("\t") for line in text.split("\n") if line.strip()]
+    cells = (cell.strip() for line in lines for cell in line)
+    is_unquoted = any(cell.startswith('"') and not re.fullmatch(r'"(?:[^"]|"")*"', cell) for cell in cells)
+    return is_unquoted and len(set(map(len, lines))) == 1
+
+
 def csv_rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    quote = None if delimiter == "\t" and _has_bare_quotes(text) else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -98,13 +139,18 @@ def csv_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Reco
     candidates = [
         (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for number, line in enumerate(lines[:ROWS_ABOVE_HEADER])
-        for delimiter in DELIMITERS
+        for delimiter in sorted(DELIMITERS, key=lambda mark: mark != "\t")
         if line.strip()
     ]
     if not candidates:
         return []
     widest = max(candidates[: len(DELIMITERS)], key=lambda candidate: len(candidate[2]))
     number, delimiter, header = next((found for found in candidates if is_header(found[2])), widest)
+    places = [f"#{place + 1}" for place in range(len(header))]
+    if is_header(places):
+        number, header = number - 1, places
+    elif title := " ".join(lines[:number]).strip(DELIMITERS + " "):
+        notice(f"{path}: what stands above the header is left out: {title[:60]!r}")
     if not is_header(header):
         # For the caller to say which column is missing.
         return [(f"{path}, line {number + 1}", dict.fromkeys(header))]
@@ -119,6 +165,10 @@ def csv_records(path: Path, is_header: Callable[[list[str]], bool]) -> list[Reco
         if cells != header:
             records.append((where, dict(zip(header, cells + [""] * len(header), strict=False))))
     return records
+
+
+def whole_document(path: Path, _: Callable[[list[str]], bool]) -> list[Record]:
+    return [(str(path), {"text": read_text(path)})]
 
 
 def parquet_records(path: Path, _: Callable[[list[str]], bool]) -> list[Record]:

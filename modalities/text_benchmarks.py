@@ -23,7 +23,9 @@ def read_cl_benchmark(source: Source) -> list[Example]:
     source.check()
     path = Path(source.location)
     columns = {"prompt": "sentence", "answer": "label"}
-    rows = read_own_rows(Source(location=source.location, columns=columns))
+    rows = read_own_rows(
+        Source(location=source.location, columns=columns, ignore_columns=["*"], reading=source.reading)
+    )
     labels = json_value(path.with_name("labels.json"))
     require(isinstance(labels, list), f"{path.with_name('labels.json')}: expected a list of labels")
     labels = [composed(str(label).strip()) for label in labels]

@@ -1,9 +1,11 @@
 """Work in progress, kept so that an interrupted run repeats little and a grid's runs repeat nothing."""
 
 import json
-import shutil
+import re
 import time
+import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from parsp_mm.hashing import digest
 if TYPE_CHECKING:
     from torch import Tensor
 
+ENTRY = re.compile(r"[a-z]+-([0-9a-f]{32})?\.safetensors(\.partial)?|\.tmp[0-9A-Za-z]{6}")
 SECONDS_BETWEEN_SAVES = 60.0
 # A large optimiser state is saved less often, so that saving takes at most this share of the time.
 LARGEST_SHARE_OF_TIME = 0.1
@@ -42,7 +45,8 @@ class Scratch:
     def put(self, name: str, content: Any, tensors: Mapping[str, "Tensor"] | None = None) -> None:
         if self._folder is not None:
             started = time.monotonic()
-            ranks.on_first(lambda: write_tensors(self._path(name), tensors or {}, {"content": json.dumps(content)}))
+            metadata = {"content": json.dumps(content), "checksum": _checksum(json.dumps(content), tensors or {})}
+            ranks.on_first(lambda: write_tensors(self._path(name), tensors or {}, metadata))
             self._due_at = started + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - started) / LARGEST_SHARE_OF_TIME)
 
     def get(self, name: str) -> tuple[Any, dict[str, "Tensor"]] | None:
@@ -53,6 +57,8 @@ class Scratch:
             return None
         try:
             tensors, metadata = read_tensors(self._path(name))
+            if metadata["checksum"] != _checksum(metadata["content"], tensors):
+                raise ValueError
             content = json.loads(metadata["content"])
         except (SafetensorError, KeyError, ValueError):
             notice(f"  {self._path(name)} is damaged; computing it again")
@@ -75,8 +81,18 @@ class Scratch:
     def clear(self) -> None:
         # Without waiting for the others: this also runs after an error that only one rank had.
         if self._folder is not None and ranks.index() == 0:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(OSError):
+                for file in [file for file in self._folder.iterdir() if ENTRY.fullmatch(file.name)]:
+                    file.unlink()
+                self._folder.rmdir()
 
     def _path(self, name: str) -> Path:
         assert self._folder is not None
         return self._folder / f"{name}-{self._scope}.safetensors"
+
+
+def _checksum(content: str, tensors: Mapping[str, "Tensor"]) -> str:
+    import torch
+
+    plain = {name: tensor.detach().cpu().flatten().contiguous().view(torch.uint8) for name, tensor in tensors.items()}
+    return digest(content, {name: zlib.crc32(tensor.numpy().data) for name, tensor in plain.items()})

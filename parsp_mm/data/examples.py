@@ -3,15 +3,19 @@
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+from parsp_mm.data.conversations import MEDIA, Turn, answer_of, checked_turns, is_trained, media_in, text_of, untrained
 from parsp_mm.data.media.boxes import Box
 from parsp_mm.errors import ParspError, require, unknown
 
 REQUESTS = ("short-answer", "box", "affordance")
+# Raise it when a reader gives other rows for the same file, and keep the old rule for the old number.
+READING = 2
 FILES = ("image", "audio", "heatmap")
 
 
@@ -22,9 +26,9 @@ def composed(text: str) -> str:
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt, its answer and optional media. Media are paths, opened only when an adapter needs them."""
+    """A prompt and its answer, a conversation, or a document. Media are paths, opened only when they are needed."""
 
-    prompt: str
+    prompt: str = ""
     answer: str = ""
     instruction: str = field(default="", kw_only=True)
     """Stands before the prompt, and is never cut."""
@@ -41,13 +45,24 @@ class Example:
     heatmap: str | Path | None = field(default=None, kw_only=True)
     request: str = field(default="", kw_only=True)
     """The kind of answer that the adapter asks for, in its model's words. A task's metric sets it."""
+    messages: Sequence[Turn] = field(default=(), kw_only=True, hash=False)
+    """A conversation, in place of the prompt. With an `answer`, its last turn is scored against that."""
+    tools: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True, hash=False)
+    images: Sequence[str | Path] = field(default=(), kw_only=True)
+    """For a conversation's parts of that type, in order; likewise `audios` and `videos`."""
+    audios: Sequence[str | Path] = field(default=(), kw_only=True)
+    videos: Sequence[str | Path] = field(default=(), kw_only=True)
+    text: str = field(default="", kw_only=True)
+    """A document. With an `answer` it is a cloze probe, which the answer continues."""
+    rejected: str = field(default="", kw_only=True)
+    """A worse answer, for a trainer that learns from preferences."""
     group: str = field(default="", kw_only=True, compare=False)
     """Rows of one group, such as a speaker, stay together when a file is split."""
     origin: str = field(default="", kw_only=True, compare=False)
     """File and row, for messages."""
 
     def __post_init__(self) -> None:
-        for name in ("prompt", "answer", "instruction"):
+        for name in ("prompt", "answer", "instruction", "text", "rejected"):
             value = getattr(self, name)
             require(isinstance(value, str), f"an Example's {name} must be text, not {value!r}")
             object.__setattr__(self, name, composed(value))
@@ -60,6 +75,45 @@ class Example:
                 object.__setattr__(self, name, _numbers(name, value, count))
         if self.request and self.request not in REQUESTS:
             raise ParspError(unknown("request", self.request, REQUESTS))
+        object.__setattr__(self, "messages", checked_turns(self.messages))
+        for name in ("tools", *MEDIA.values()):
+            require(isinstance(getattr(self, name), list | tuple), f"{name} must be a list")
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        for kind, name in MEDIA.items():
+            places, files = media_in(self.messages).count(kind), len(getattr(self, name))
+            require(places == files, f"the conversation has {places} places for {name}, and the row has {files}")
+
+    @property
+    def files(self) -> list[tuple[str, str | Path]]:
+        """Each medium's kind and path, in the order in which the model meets them."""
+        waiting = {kind: iter(getattr(self, name)) for kind, name in MEDIA.items()}
+        single = [(kind, path) for kind in ("image", "audio") if (path := getattr(self, kind))]
+        return single + [(kind, next(waiting[kind])) for kind in media_in(self.messages)]
+
+    @property
+    def is_document(self) -> bool:
+        return bool(self.text) and not self.answer
+
+    def part(self, start: int, end: int, *, trained_from: int) -> "Example":
+        """Some turns of a conversation, after its system turn, with only the media that they use."""
+        turns = [*untrained(self.messages[:trained_from]), *self.messages[trained_from:]]
+        kept = [at for at in range(end) if at >= start or (at == 0 and turns[0]["role"] in ("system", "developer"))]
+        files = iter(self.files)
+        used = [file for at, turn in enumerate(turns) for file in islice(files, len(media_in([turn]))) if at in kept]
+        media: dict[str, Any] = {name: [path for own, path in used if own == kind] for kind, name in MEDIA.items()}
+        return replace(self, messages=[turns[at] for at in kept], **media)
+
+    def questions(self) -> list["Example"]:
+        """What is scored: each of the assistant's turns, given the true history."""
+        trained = [at for at, turn in enumerate(self.messages) if is_trained(turn)]
+        return [
+            replace(
+                self.part(0, at + 1, trained_from=at),
+                prompt=text_of(self.messages[max(0, at - 1)]),
+                answer=self.answer or answer_of(self.messages[at]),
+            )
+            for at in (trained[-1:] if self.answer else trained)
+        ] or [self]
 
     @property
     def has_place(self) -> bool:
@@ -67,8 +121,16 @@ class Example:
 
     def to_dict(self) -> dict[str, Any]:
         """The content, in the form of a user's own row."""
-        row: dict[str, Any] = {"prompt": self.prompt, "answer": self.answer}
+        is_plain = not (self.messages or self.text)
+        row: dict[str, Any] = {"prompt": self.prompt, "answer": self.answer} if is_plain else {}
         optional = {
+            "messages": list(self.messages),
+            "tools": list(self.tools),
+            **{name: [os.fspath(path) for path in getattr(self, name)] for name in MEDIA.values()},
+            "text": self.text,
+            "prompt": self.prompt,
+            "answer": self.answer,
+            "rejected": self.rejected,
             "instruction": self.instruction,
             "choices": list(self.choices),
             **{name: os.fspath(getattr(self, name) or "") for name in FILES},
@@ -103,6 +165,9 @@ class Source:
     """Field of `Example` -> the column that holds it."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Settings that only one format knows."""
+    reading: int = READING
+    needs_answers: bool = True
+    ignore_columns: Sequence[str] = ()
 
     def check(self, *, options: Collection[str] = (), parts: Collection[str] = ()) -> None:
         """Refuse what the format does not know."""

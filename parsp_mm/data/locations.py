@@ -34,8 +34,12 @@ class Location:
         """Whole groups, in a fixed shuffle, so that shares that do not overlap have no picture or speaker in common."""
         if self.share is None:
             return examples
-        groups = [row.group or Path(row.image or row.audio or "").name or row.prompt for row in examples]
+        groups = [row.group or _input_of(row) for row in examples]
         order = sorted(set(groups), key=digest)
         start, end = (round(percent * len(order) / 100) for percent in self.share)
         chosen = set(order[start:end])
         return [row for row, group in zip(examples, groups, strict=True) if group in chosen]
+
+
+def _input_of(row: Example) -> str:
+    return Path(row.files[0][1]).name if row.files else row.prompt or row.text or digest(row.messages[:-1])

@@ -18,10 +18,15 @@ SIDE = re.compile(r"\b(left|right)(?=\b|most|hand)", re.IGNORECASE)
 
 def with_checked_media(example: Example) -> Example:
     with naming(example.origin):
-        if example.audio:
-            from parsp_mm.data.media.sounds import duration
+        for kind, path in example.files:
+            if kind == "audio":
+                from parsp_mm.data.media.sounds import duration
 
-            duration(example.audio)
+                duration(path)
+            elif kind == "image":
+                from parsp_mm.data.media.images import image_size
+
+                image_size(path)
         if example.image:
             return _with_checked_image(example, example.image)
         require(not example.has_place, "a box, point or heatmap needs an image")
@@ -55,7 +60,7 @@ def _with_checked_image(example: Example, image: str | Path) -> Example:
 def without_long_clips(examples: list[Example], seconds: float, where: str) -> list[Example]:
     from parsp_mm.data.media.sounds import duration
 
-    kept = [row for row in examples if not row.audio or duration(row.audio) <= seconds]
+    kept = [row for row in examples if all(kind != "audio" or duration(path) <= seconds for kind, path in row.files)]
     require(bool(kept), f"{where}: every clip is longer than max_seconds ({seconds:g})")
     if len(kept) < len(examples):
         notice(

@@ -1,5 +1,6 @@
 """A task: named rows, where they come from, and how they are scored."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 from statistics import mode
 from typing import Any, Literal
 
-from parsp_mm.data.examples import FILES, Example, Source, composed
+from parsp_mm.data.conversations import MEDIA, answer_of, heading, is_trained, preceded, text_of
+from parsp_mm.data.examples import FILES, READING, Example, Source, composed
 from parsp_mm.data.locations import Location
 from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media_rows import mirror_images, with_checked_media, without_long_clips
 from parsp_mm.data.metric import Metric
+from parsp_mm.data.text import encoded_as
 from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.hashing import digest, sample
 from parsp_mm.registry import formats, metrics
@@ -24,8 +27,6 @@ SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
 ROW_LIMIT_SEED = 0
-# Raise it when a reader gives other rows for the same file.
-READING = 1
 MAX_ROW_CHARACTERS = 10_000_000
 CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
 _shared_reads: list[dict[str, list[Example]]] = []
@@ -55,6 +56,10 @@ class Task:
     dataset: str | None = field(default=None, kw_only=True)
     columns: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    ignore_columns: Sequence[str] = field(default=(), kw_only=True)
+    encoding: str | None = field(default=None, kw_only=True)
+    reading: int = field(default=READING, kw_only=True)
+    """The version of the readers' rules."""
     instruction: str = field(default="", kw_only=True)
     """For rows that have none; likewise `choices`."""
     choices: Sequence[str] = field(default=(), kw_only=True)
@@ -73,17 +78,21 @@ class Task:
     """What a prompt over its limit loses."""
     max_new_tokens: int | None = field(default=None, kw_only=True)
     """Default: a few more than the longest test answer has."""
+    corrects: bool = field(default=False, kw_only=True)
+    """Its rows overrule what the model learned or knew before."""
     lr: float | None = field(default=None, kw_only=True)
     """Replaces the run's for this task; likewise `epochs`."""
     epochs: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")
+        require(not re.search("[\ud800-\udfff]", self.name), f"the name {self.name!a} is not valid UTF-8")
         require(self.cut in ("middle", "end"), f"cut must be 'middle' or 'end', not {self.cut!r}")
         if isinstance(self.classes, str):
             group = CLASS_GROUP.fullmatch(self.classes)
             is_group = group is not None and 0 < int(group[1]) <= int(group[2])
             require(is_group, f"classes must be a list of answers or a group such as 3/10, not {self.classes!r}")
+        require(self.reading in range(1, READING + 1), f"reading must be from 1 to {READING}, not {self.reading}")
         limits = [f"max_{split}_rows" for split in SPLITS]
         require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
 
@@ -93,10 +102,30 @@ class Task:
             self._read[split] = [] if getattr(self, split) is None else self._load(split)
         return self._read[split]
 
+    @cached_property
+    def questions(self) -> list[Example]:
+        """The test rows as they are scored."""
+        return [question for row in self.rows("test") for question in row.questions()]
+
+    def requests(self) -> list[Example]:
+        """The test rows, to be answered: they need no answers. A conversation is asked for its last turn."""
+        rows = [row for text in as_locations(self.test) for row in self._read_location(text, needs_answers=False)]
+        asked = []
+        for row in sample(rows, self.max_test_rows, ROW_LIMIT_SEED):
+            if row.messages:
+                last = len(row.messages) - 1
+                row = row.part(0, last + 1, trained_from=last)
+            else:
+                row = replace(row, instruction=row.instruction or self.instruction, choices=row.choices or self.choices)
+            asked.append(with_checked_media(replace(row, request=row.request or metrics.get(self.metric).request)))
+        return asked
+
     def digests(self) -> dict[str, str]:
         """Read and check everything, and identify each split's content."""
         metrics.get(self.metric)
         found = {split: self.digest(split) for split in SPLITS if self.rows(split)}
+        if document := next((row for row in self.rows("test") if row.is_document), None):
+            require(metrics.get(self.metric).is_loss, f"{document.origin}: a document has no answer; set metric: nll")
         require(
             "validation" not in found or found["validation"] != found.get("test"),
             f"task '{self.name}': its validation rows are its test rows, and early stopping must never see those",
@@ -118,8 +147,8 @@ class Task:
         """By input alone, whatever its letter case and spacing."""
 
         def question(row: Example) -> tuple[str, ...]:
-            files = (content_key(path) for path in (row.image, row.audio) if path)
-            return *f"{row.instruction} {row.prompt}".lower().split(), *files
+            words = " ".join([row.instruction, row.prompt, row.text, *map(text_of, row.messages[:-1])])
+            return *words.lower().split(), *(content_key(path) for _, path in row.files)
 
         seen = set(map(question, self.rows("train")))
         return sum(question(row) in seen for row in self.rows("test"))
@@ -141,7 +170,7 @@ class Task:
     def settings(self) -> dict[str, Any]:
         """Every one of them. Rows given in memory are left out."""
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
-        settings["choices"] = tuple(self.choices)
+        settings |= {"choices": tuple(self.choices), "ignore_columns": tuple(self.ignore_columns)}
         for split in SPLITS:
             paths = [path if self.dataset else str(Path(path).resolve()) for path in as_locations(settings[split])]
             settings[split] = paths[0] if len(paths) == 1 else paths or None
@@ -188,24 +217,37 @@ class Task:
         rows = without_long_clips(rows, self.max_seconds, f"{self.name}, {split}") if self.max_seconds else rows
         return rows + mirror_images(rows) if self.mirror and split == "train" else rows
 
-    def _read_location(self, text: str) -> list[Example]:
+    def _read_location(self, text: str, *, needs_answers: bool = True) -> list[Example]:
         location = Location.parse(text)
         source = Source(
-            location=location.path, part=location.part, dataset=self.dataset, columns=self.columns, options=self.options
+            location=location.path,
+            part=location.part,
+            dataset=self.dataset,
+            columns=self.columns,
+            options=self.options,
+            reading=self.reading,
+            needs_answers=needs_answers,
+            ignore_columns=self.ignore_columns,
         )
         reads, key = _shared_reads[-1] if _shared_reads else {}, digest(self.format, source)
         if key not in reads:
-            reads[key] = _with_origins(formats.get(self.format or "auto")(source), location.path)
+            with encoded_as(self.encoding):
+                reads[key] = _with_origins(formats.get(self.format or "auto")(source), location.path)
         examples = location.select(reads[key])
         require(bool(examples), f"{text}: no rows")
         return examples
 
     def _complete(self, example: Example, metric: Metric) -> Example:
         with naming(example.origin):
-            length = sum(map(len, (example.prompt, example.answer, example.instruction, *example.choices)))
+            length = sum(
+                map(len, (example.prompt, example.answer, example.instruction, example.text, *example.choices))
+            )
+            length += len(json.dumps(example.messages, ensure_ascii=False, default=str)) if example.messages else 0
             require(
                 length <= MAX_ROW_CHARACTERS, f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}"
             )
+            if example.messages or example.text:
+                return self._complete_without_prompt(example, metric)
             answer = example.answer or (mode(example.answers) if example.answers else "")
             request = example.request or metric.request or ("box" if example.has_place and not answer else "")
             if request in ("box", "affordance"):
@@ -217,6 +259,24 @@ class Task:
             instruction, choices = example.instruction or self.instruction, example.choices or self.choices
             example = replace(example, answer=answer, request=request, instruction=instruction, choices=choices)
             metric.check(example)
+        return example
+
+    def _complete_without_prompt(self, example: Example, metric: Metric) -> Example:
+        if example.text:
+            require(bool(example.text.strip()), "the text is empty")
+            return example
+        turns = list(example.messages)
+        if example.answer and turns[-1]["role"] != "assistant":
+            turns.append({"role": "assistant", "content": example.answer})
+        require(any(map(is_trained, turns)), "the conversation has no turn of the assistant to train or score")
+        for number, turn in enumerate(turns, start=1):
+            require(not is_trained(turn) or bool(answer_of(turn).strip()), f"turn {number}: the answer is empty")
+        lead = heading(example.instruction or self.instruction, example.choices or self.choices)
+        if lead and (first := next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)) is not None:
+            turns[first] = preceded(turns[first], f"{lead}\n")
+        example = replace(example, messages=turns, instruction="", choices=())
+        for question in example.questions() if type(metric).check is not Metric.check else ():
+            metric.check(question)
         return example
 
 
@@ -239,4 +299,6 @@ def _with_origins(examples: Sequence[object], where: str) -> list[Example]:
 
 def _content(example: Example) -> dict[str, Any]:
     """Media count by what is in them, so that they may move."""
-    return {key: content_key(value) if key in FILES else value for key, value in example.to_dict().items()}
+    row = example.to_dict()
+    row |= {key: content_key(row[key]) for key in FILES if key in row}
+    return row | {key: list(map(content_key, row[key])) for key in MEDIA.values() if key in row}

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Literal, get_args
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ REFERENCE_SIZE = 106e6
 
 REGION = "region"
 NULL_SPACE = "null space"
+DISTURBANCE = "bounded disturbance"
 
 Optimiser = Literal["adamw", "sgd"]
 Backward = Callable[[list[Encoded]], Tensor]
@@ -43,6 +44,8 @@ class Lesson:
     """Reads each earlier task's deltas, by weight key."""
     kept_apart: Mapping[str, Tensor] = field(default_factory=dict)
     """What the last task's update kept apart from the weights."""
+    corrects: bool = False
+    """Whether the rows overrule what is remembered."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ class Method(ABC):
 
     reference_lr: ClassVar[float] = 1e-4
     lr_exponent: ClassVar[float] = 0.5
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that cannot change within a run, since they shape what it has stored."""
     unmergeable: ClassVar[str] = ""
     """Why there is no plain export, if there is none."""
 
@@ -67,6 +72,26 @@ class Method(ABC):
 
     def check(self, backbone: Backbone) -> None:  # noqa: B027
         """Refuse a model that this method cannot serve. It may have no weights yet."""
+
+    def settled(self, backbone: Backbone) -> Self:
+        """With every default that depends on the model written out, as a run records it."""
+        return replace(self, lr=self.learning_rate(backbone))
+
+    def frozen_layers(self, backbone: Backbone) -> int:
+        """How many of the lowest layers it neither reads nor changes."""
+        return 0
+
+    @property
+    def least_steps(self) -> int:
+        return 0
+
+    @property
+    def label_margin(self) -> float:
+        return 0.0
+
+    @property
+    def writes_own_anchor(self) -> bool:
+        return False
 
     @abstractmethod
     def begin(self, lesson: Lesson) -> Update:

@@ -2,33 +2,54 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Literal, Self
 
-from torch import Tensor
-
+from parsp_mm import ranks
 from parsp_mm.console import notice
-from parsp_mm.errors import require, require_positive
+from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.hashing import sample
-from parsp_mm.methods.method import NULL_SPACE, REGION, Lesson, Method, require_units
+from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Slice
 from parsp_mm.protection.attribution import Attribution
-from parsp_mm.protection.layers import NullSpaceLayer
+from parsp_mm.protection.damped import DampedLayer, DampedUpdate
+from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
-from parsp_mm.protection.subspaces import Source, Subspaces
+from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
+
+PROJECTIONS = ("auto", "damped", "hard")
+HARD_KEYS = (
+    *("sparsity", "mask", "attribution", "depth_cost", "answer_positions", "null_space", "memory", "source"),
+    *("gradient_rows", "rank", "kept_rank", "max_protected_share", "coverage_target", "memory_budget_gb", "optimiser"),
+)
+SPARSITY = 0.05
+# At the default rate, in lengths of the residual stream.
+STEP = 0.05
+LEAST_STEPS = 24
 
 
 @register_method("parsp")
 @dataclass(frozen=True, kw_only=True)
 class Parsp(Method):
-    """Keeps both promises by construction."""
+    """Keeps its promises by construction."""
 
-    sparsity: float = 0.05
-    """The share of the layers' matrix entries that one task may change."""
+    projection: Literal["auto", "damped", "hard"] = "auto"
+    """auto: damped for a model of text alone, unless a key of the hard projection is set."""
+    layer_share: float = 0.33
+    """Of the layers, from the top, whose neurons the damped projection trains."""
+    directions: int = 128
+    """Of each layer's input, in which a task may learn."""
+    stiffness: float = 100.0
+    """The price of a change on what is remembered, against the task's loss."""
+    margin: float = 8.0
+    max_disturbance: float = 0.1
+    sparsity: float | None = None
+    """The share of the layers' matrix entries that one task may change. None: 5%."""
     mask: Literal["attribution", "random"] = "attribution"
     attribution: Literal["screened", "exact"] = "screened"
     depth_cost: float = 0.0
@@ -59,13 +80,22 @@ class Parsp(Method):
     # 3e-5 at 7-8B, the top of the paper's range.
     reference_lr = 1e-3
     lr_exponent = 0.85
+    fixed_keys = ("projection", "layer_share", "null_space", "protect_anchors", "memory", "source")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "calibration_rows", "answer_positions", "memory_rows", "memory_positions", "rank")
-        for name in ("sparsity", "max_protected_share"):
+        require(self.projection in PROJECTIONS, unknown("projection", self.projection, PROJECTIONS))
+        if self.projection == "damped" and self._hard_keys:
+            raise ParspError(f"{self._hard_keys[0]} is a key of projection: hard, and has no meaning for a damped one")
+        require_positive(self, "directions", "max_disturbance")
+        require(min(self.stiffness, self.margin) >= 0, "stiffness and margin must not be negative")
+        for name in ("sparsity", "max_protected_share", "layer_share"):
             share = getattr(self, name)
-            require(0 < share <= 1, f"{name} must be a share above 0 and at most 1 (5% is 0.05), not {share}")
+            require(
+                share is None or 0 < share <= 1,
+                f"{name} must be a share above 0 and at most 1 (5% is 0.05), not {share}",
+            )
         require_positive(self, "memory_budget_gb", "gradient_rows")
         require(0 <= self.depth_cost < math.inf, f"depth_cost must not be negative, not {self.depth_cost}")
         target = self.coverage_target
@@ -74,7 +104,38 @@ class Parsp(Method):
 
     @property
     def promises(self) -> tuple[str, ...]:
-        return (REGION, NULL_SPACE) if self.null_space else (REGION,)
+        return (REGION, DISTURBANCE if self._is_damped else NULL_SPACE) if self.null_space else (REGION,)
+
+    @property
+    def _hard_keys(self) -> list[str]:
+        return [
+            item.name for item in fields(self) if item.name in HARD_KEYS and getattr(self, item.name) != item.default
+        ]
+
+    @property
+    def _is_damped(self) -> bool:
+        return self.projection == "damped"
+
+    @property
+    def least_steps(self) -> int:
+        return LEAST_STEPS * self._is_damped
+
+    @property
+    def label_margin(self) -> float:
+        return self.margin * self._is_damped
+
+    @property
+    def writes_own_anchor(self) -> bool:
+        return self._is_damped
+
+    def settled(self, backbone: Backbone) -> Self:
+        settled, is_text = super().settled(backbone), not (backbone.media or backbone.task_heads)
+        if self._is_damped or (self.projection == "auto" and is_text and not self._hard_keys):
+            return replace(settled, projection="damped")
+        return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
+
+    def frozen_layers(self, backbone: Backbone) -> int:
+        return upper_blocks(backbone, self.layer_share)[0].layer * self._is_damped
 
     @property
     def protects_anchors(self) -> bool:
@@ -84,9 +145,13 @@ class Parsp(Method):
         require_units(backbone)
 
     def trained_weights(self, backbone: Backbone) -> int:
-        return round(self.sparsity * backbone.size)
+        if self._is_damped:
+            return self.directions * sum(block.output.rows for block in upper_blocks(backbone, self.layer_share))
+        return round((self.sparsity or SPARSITY) * backbone.size)
 
-    def new_memory(self) -> Subspaces | None:
+    def new_memory(self) -> Memory | None:
+        if self._is_damped:
+            return Moments(rows=self.memory_rows, positions=self.memory_positions, layer_share=self.layer_share)
         if not self.null_space:
             return None
         keep = self.kept_rank or 2 * self.rank
@@ -102,14 +167,14 @@ class Parsp(Method):
         )
 
     def capacity(self, memory: Memory) -> dict[str, dict[str, float]]:
-        assert isinstance(memory, Subspaces)
-        return memory.capacity(self.rank, self.max_protected_share)
+        return memory.capacity(self.rank, self.max_protected_share) if isinstance(memory, Subspaces) else {}
 
     def coverage(self, memory: Memory) -> list[float]:
-        assert isinstance(memory, Subspaces)
-        return memory.task_coverage(self.rank, self.max_protected_share)
+        return memory.task_coverage(self.rank, self.max_protected_share) if isinstance(memory, Subspaces) else []
 
     def begin(self, lesson: Lesson) -> Update:
+        if isinstance(lesson.memory, Moments):
+            return self._damped(lesson, lesson.memory)
         backbone = lesson.adapter
         region: Region = lesson.scratch.cached_json("region", lambda: self._find_region(lesson))
         counts = [sum(len(region[key]) for key in region if key.endswith(kind)) for kind in ("ffn", "attention")]
@@ -121,20 +186,54 @@ class Parsp(Method):
         update.region = region
         return update
 
+    def _damped(self, lesson: Lesson, memory: Moments) -> Update:
+        backbone, blocks = lesson.adapter, upper_blocks(lesson.adapter, self.layer_share)
+
+        def find() -> list[tuple[Directions, float]]:
+            rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
+            seen = observe(backbone, blocks, rows, self.memory_positions, lesson.seed).items()
+            return [
+                (memory.directions(one.output.source, own, self.directions, lesson.seed), own.scale)
+                for one, own in seen
+            ]
+
+        found = ranks.on_first(find)
+        entries = sum(block.output.rows * len(own.gains) for block, (own, _) in zip(blocks, found, strict=True))
+        # So that the default rate is the same step on a model of any size.
+        unit = STEP / (replace(self, lr=None).learning_rate(backbone) * math.sqrt(entries))
+        layers = [
+            DampedLayer(Slice(block.output, 1, block.columns_of(units_of(block))), *own, unit)
+            for block, own in zip(blocks, found, strict=True)
+        ]
+        update = DampedUpdate(layers, memory, self.stiffness, math.inf if lesson.corrects else self.max_disturbance)
+        update.region = {block.key: units_of(block) for block in blocks}
+        notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
+        return update
+
     def _find_region(self, lesson: Lesson) -> Region:
         if self.mask == "random":
-            return random_region(lesson.adapter, self.sparsity, lesson.seed)
+            return random_region(lesson.adapter, self.sparsity or SPARSITY, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
         attribution = Attribution.measure(lesson.adapter, rows, self.answer_positions)
         return attributed_region(
-            lesson.adapter, attribution, self.sparsity, exact=self.attribution == "exact", depth_cost=self.depth_cost
+            lesson.adapter,
+            attribution,
+            self.sparsity or SPARSITY,
+            exact=self.attribution == "exact",
+            depth_cost=self.depth_cost,
         )
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         bases = self._bases(lesson.memory, slices, restrict=True)
-        return ConstrainedUpdate([NullSpaceLayer(part, bases.get(part.matrix.key)) for part in slices])
+        layers: list[ConstrainedLayer] = []
+        for part in slices:
+            if (basis := bases.get(part.matrix.key)) and lesson.corrects:
+                layers.append(ReleasedLayer(part, basis.directions, basis.energies))
+            else:
+                layers.append(NullSpaceLayer(part, basis.directions if basis else None))
+        return ConstrainedUpdate(layers)
 
-    def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Tensor]:
+    def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Basis]:
         if not isinstance(memory, Subspaces) or not memory.tensors:
             return {}
         # Matrices that share an input all take rows, so they share a basis too.
@@ -148,7 +247,7 @@ class Parsp(Method):
                 f"  {len(clamped)} of {len(bases)} inputs are too narrow for their rank: it is clamped to "
                 f"{self.max_protected_share:.0%} of their width (lowest rank: {min(clamped)})"
             )
-        return {part.matrix.key: bases[part.matrix.source].directions for part in slices}
+        return {part.matrix.key: bases[part.matrix.source] for part in slices}
 
 
 @register_method("parsp-paper")
@@ -156,9 +255,12 @@ class Parsp(Method):
 class ParspAsPrinted(Parsp):
     """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
 
+    projection: Literal["hard"] = "hard"
+
     def trained_weights(self, backbone: Backbone) -> int:
         # Whole matrices of the selected layers.
-        return round(math.sqrt(self.sparsity) * backbone.size)
+        return round(math.sqrt(self.sparsity or SPARSITY) * backbone.size)
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
-        return RectifiedUpdate(lesson.adapter, slices, self._bases(lesson.memory, slices, restrict=False))
+        bases = self._bases(lesson.memory, slices, restrict=False)
+        return RectifiedUpdate(lesson.adapter, slices, {key: basis.directions for key, basis in bases.items()})

@@ -1,12 +1,10 @@
 """A model bound to its adapter: its blocks and weights, and the way from an example to its logits."""
 
-import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,16 @@ from transformers import GenerationConfig
 from parsp_mm.console import without_library_bars
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
-from parsp_mm.errors import ParspError, require
+from parsp_mm.errors import ParspError, naming, require
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.batches import Batch, Encoded, padded_batch, sent
 from parsp_mm.model.blocks import Block, Matrix, Weight
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
-from parsp_mm.model.prompts import Prompter
+from parsp_mm.model.prompts import Prompter, Prompting
 from parsp_mm.model.task_heads import TaskHeads
 from parsp_mm.registry import adapters
-
-DEFAULT_MAX_TOKENS = 2048
 
 
 class Backbone:
@@ -37,15 +33,15 @@ class Backbone:
     task_heads: TaskHeads | None = None
     """Only a classifier has them."""
 
-    def __init__(self, adapter: Adapter, *, system: str | None = None, max_tokens: int | None = None) -> None:
+    def __init__(self, adapter: Adapter, **prompting: Any) -> None:
         self.adapter = adapter
         self.model, self.config = adapter.model, adapter.config
         family = adapters.entries().get(self.config.model_type) if adapter.holds_any_decoder else None
         self._of_decoder: Adapter = family(adapter.model, adapter.processor) if family else adapter
         self.shares_prefixes: bool = self.__getattr__("shares_prefixes")
         self.shared_tree: TokenTree | None = None
-        self._system = system
-        self._max_tokens = max_tokens
+        self.shortcut: Callable[[Batch], AbstractContextManager[object]] = nullcontext
+        self.prompting = Prompting(**prompting)
         self.dtype: torch.dtype = self.model.dtype
         self._find_parts()
 
@@ -78,16 +74,35 @@ class Backbone:
     # Examples in, answers out.
 
     def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
-        for kind in ("image", "audio"):
-            require(
-                getattr(example, kind) is None,
-                f"{example.origin or 'the prompt'}: the {type(self.adapter).__name__} adapter takes no {kind}",
-            )
-        return self.prompter.encode(self.worded(example), max_text_tokens, cut)
+        with naming(example.origin or "the prompt"):
+            return self._checked(self.prompter.encode(self.worded(example), max_text_tokens, cut, self.with_media))
+
+    def windows(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> list[Encoded]:
+        """As `encode`, but a long document or conversation becomes several rows and loses nothing."""
+        if not (example.messages or example.is_document):
+            return [self.encode(example, max_text_tokens, cut)]
+        with naming(example.origin):
+            return list(map(self._checked, self.prompter.windows(self.worded(example), self.with_media)))
+
+    @property
+    def media(self) -> Mapping[str, Any]:
+        """The adapter's parts, by kind."""
+        return {}
+
+    def with_media(self, example: Example, row: Encoded) -> Encoded:
+        return row
+
+    def _checked(self, row: Encoded) -> Encoded:
+        if (highest := max(row.tokens)) >= self.head_module.out_features:
+            name = self.prompter.tokenizer.convert_ids_to_tokens(highest)
+            raise ParspError(f"the model has no embedding for the token {name!r}; resize its embeddings first")
+        return row
 
     def worded(self, example: Example) -> Example:
         """The example with its request and its answer in the model's own words."""
-        require(example.request in ("", "short-answer"), f"{example.origin or 'the prompt'}: a place needs an image")
+        for kind, _ in example.files:
+            require(kind in self.media, f"the {type(self.adapter).__name__} adapter takes no {kind}")
+        require(example.request in ("", "short-answer"), "a place needs an image")
         prompt = example.prompt + (self.short_answer if example.request else "")
         return replace(example, prompt=prompt, answer=example.answer and example.answer + self.answer_closing)
 
@@ -96,6 +111,8 @@ class Backbone:
 
     def read(self, example: Example, text: str) -> Prediction:
         """From the model's own words back to an answer."""
+        if self.prompter.template and not example.text and "</think>" not in example.answer:
+            text = self.prompter.template.reply_in(text)
         return Prediction(text=text.partition(self.answer_closing)[0] if self.answer_closing else text)
 
     def prepare(self, rows: Sequence[Encoded]) -> None:
@@ -108,16 +125,6 @@ class Backbone:
     def media_probes(self) -> list[Example]:
         """Rows with media, for the check."""
         return []
-
-    def general_examples(self) -> list[Example]:
-        """What to protect when a run has no anchor."""
-        pairs = json.loads(resources.files(__package__).joinpath("general_prompts.json").read_text("utf-8"))
-        fitting = []
-        for prompt, answer in pairs:
-            with suppress(ParspError):
-                self.encode(example := Example(prompt, answer))
-                fitting.append(example)
-        return fitting
 
     def probe_rows(self) -> list[Encoded]:
         """What the check runs on: rows that differ in length and share a start, of tokens that differ.
@@ -137,11 +144,12 @@ class Backbone:
             tree = self.shared_tree or TokenTree(self.device)
             inputs, places = tree.grow([row.inputs for row in rows], [row.length - row.predicting[0] for row in rows])
             batch = Batch(rows, self.embed(inputs, rows, places), places)
-            with tree_attention(self.config):
+            with tree_attention(self.config), self.shortcut(batch):
                 yield batch
         else:
             batch = padded_batch(rows, self.prompter.filler, self.device)
-            yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
+            with self.shortcut(batch):
+                yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
 
     def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
         """The model's own logits in fp32, with the head applied at these flat positions only."""
@@ -195,7 +203,7 @@ class Backbone:
     @cached_property
     def prompter(self) -> Prompter:
         stops = self.model.generation_config.eos_token_id
-        return Prompter(self.processor, stops, self._system, self._limit, self.answer_opening)
+        return Prompter(self.processor, stops, self.prompting, self.context, self.answer_opening)
 
     @property
     def greedy_config(self) -> GenerationConfig:
@@ -209,7 +217,13 @@ class Backbone:
     def encoding_key(self) -> tuple[object, ...]:
         """Adapters that agree in this encode alike."""
         tokenizer = self.prompter.tokenizer
-        return type(self.adapter), tokenizer.name_or_path, str(tokenizer.init_kwargs), self._system, self.prompter.limit
+        return (
+            type(self.adapter),
+            tokenizer.name_or_path,
+            str(tokenizer.init_kwargs),
+            self.prompting,
+            self.prompter.source,
+        )
 
     @property
     def is_tied(self) -> bool:
@@ -239,10 +253,6 @@ class Backbone:
                         linear = linear_weight(module)
                         found[name] = linear if linear and linear.parameter is parameter else Weight(parameter)
         return found
-
-    @property
-    def _limit(self) -> int:
-        return min(self._max_tokens or DEFAULT_MAX_TOKENS, self.context)
 
     @property
     def context(self) -> int:

@@ -36,16 +36,20 @@ class Span:
 @dataclass(frozen=True)
 class Encoded:
     tokens: tuple[int, ...]
-    trained: tuple[bool, ...]
-    """For each token, whether the model is to predict it. Never the first, and always the last."""
+    trained: tuple[float, ...]
+    """For each token, its weight in the loss. It is 0 for the first, and never for the last."""
     media: tuple[Span, ...] = ()
     was_cut: bool = False
+    window: int = 0
+    """Its number among the rows that one long example was divided into."""
+    closing: tuple[int, ...] = ()
+    """What a chat template writes after the last target. No model needs to read it."""
     classes: tuple[str, ...] = ()
     """For a classifier, those that the last token is the index of."""
 
     @classmethod
     def of(cls, prompt: Sequence[int], targets: Sequence[int], **others: Any) -> "Encoded":
-        return cls((*prompt, *targets), (False,) * len(prompt) + (True,) * len(targets), **others)
+        return cls((*prompt, *targets), (0,) * len(prompt) + (1,) * len(targets), **others)
 
     @cached_property
     def predicting(self) -> list[int]:
@@ -94,6 +98,10 @@ class Batch:
     @property
     def targets(self) -> Tensor:
         return torch.tensor([target for row in self.rows for target in row.targets])
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.tensor([float(weight) for row in self.rows for weight in row.trained if weight])
 
     def locate(self, wanted: Sequence[Sequence[int]]) -> Tensor:
         """Flat indices of the given positions of each row."""

@@ -15,6 +15,7 @@ from parsp_mm.console import without_library_bars
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media.images import image_file, load_image
+from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, require, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, Medium, Span, plan_passes
@@ -87,6 +88,12 @@ class ClassifierBackbone(Backbone):
         span = Span(medium, tuple(range(self.positions)))
         return Encoded.of((medium.symbol,) * self.positions, (target,), media=(span,), classes=classes)
 
+    def windows(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> list[Encoded]:
+        return [self.encode(example)]
+
+    def read(self, example: Example, text: str) -> Prediction:
+        return Prediction(text=text)
+
     def render(self, example: Example) -> str:
         return "A classifier reads the picture alone."
 
@@ -135,9 +142,6 @@ class ClassifierBackbone(Backbone):
                     self.logits(batch.inputs, batch.answer_positions)
         targets = torch.tensor([rows[index].targets[0] for group in passes for index in group])
         return nearest_mean_head(torch.cat(features).to("cpu", torch.float32), targets, len(rows[0].classes))
-
-    def general_examples(self) -> list[Example]:
-        return []
 
     def probe_rows(self) -> list[Encoded]:
         from PIL import Image

@@ -27,14 +27,14 @@ def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]
     return [backbone.prompter.decode(tokens) for tokens in decode(backbone, rows, limit)]
 
 
-def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, sample: bool = False) -> list[list[int]]:
     if any(row.media for row in rows):
         return _decode_by_whole_passes(backbone, rows, limit)
     model = backbone.model
     inputs = pad([row.prompt for row in rows], backbone.prompter.filler, backbone.device, left=True)
     shipped, model.generation_config = model.generation_config, backbone.greedy_config
     try:
-        generated = model.generate(**inputs, max_new_tokens=limit)
+        generated = model.generate(**inputs, max_new_tokens=limit, do_sample=sample)
     finally:
         model.generation_config = shipped
     answers = []

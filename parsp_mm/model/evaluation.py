@@ -37,7 +37,10 @@ def summed_loss(backbone: Backbone, rows: Sequence[Encoded]) -> float:
 
 def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch: Scratch) -> list[dict[str, Any]]:
     """Each test row with its raw prediction, score and weight. `scratch` must be specific to the weights."""
-    metric, examples = metrics.get(task.metric)(), task.rows("test")
+    metric, questions = metrics.get(task.metric)(), iter(task.questions)
+    examples: list[Example] = []
+    for row in rows:
+        examples.append(examples[-1] if row.window else next(questions))
     limit = task.max_new_tokens or max(len(row.targets) for row in rows) + SPARE_TOKENS
     scratch = scratch.within(task.metric, limit, rows)
     passes = plan_passes(rows)

@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from parsp_mm import ranks
 from parsp_mm.console import without_library_bars
 from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
+from parsp_mm.hashing import digest
 from parsp_mm.model.adapter import Adapter, ClassifierAdapter
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
@@ -24,6 +25,7 @@ from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 KINDS = ((ClassifierAdapter, ClassifierBackbone), (MediaAdapter, MediaBackbone), (Adapter, Backbone))
+MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 SPREAD = "spread"
 UNTRAINED = "untrained:"
 """Before a model type, in place of a checkpoint's name."""
@@ -112,6 +114,28 @@ def loading(name: str, part: str) -> Iterator[None]:
         is_remote = isinstance(error, OSError) and not Path(name).exists()
         advice = " Check the name and the connection; HF_HUB_OFFLINE=1 uses what is downloaded." if is_remote else ""
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}{advice}") from error
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """The folder that holds a hub model's files as they were then."""
+    if not revision or Path(name).exists():
+        return name
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str) and any(
+        Path(cached).parent.glob("*.safetensors")
+    ):
+        return str(Path(cached).parent)
+    with loading(name, f"revision {revision}"):
+        return snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+
+
+def tokenizer_fingerprint(backbone: Backbone) -> str | None:
+    """By what it does, since its files' form changes from one release of transformers to the next."""
+    if backbone.task_heads:
+        return None
+    tokenizer = backbone.prompter.tokenizer
+    return digest(sorted(tokenizer.get_vocab().items()), tokenizer(" Caf\u00e9's 1,024 Words\n\ttwice ")["input_ids"])
 
 
 def load_config(name: str) -> Any:

@@ -4,11 +4,11 @@ A medium's features are whatever the model's own forward pass hands to its decod
 They are cached on disk, and put back in at the decoder.
 """
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from parsp_mm import ranks
 from parsp_mm.console import notice, progress
+from parsp_mm.data.conversations import MEDIA, heading
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media.cache import cached_features, content_key, has_features
 from parsp_mm.data.metric import Prediction
-from parsp_mm.errors import ParspError, first_line, naming, require
+from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.hashing import digest, fingerprint
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, Medium, Span
@@ -41,33 +42,22 @@ class MediaBackbone(Backbone):
     def media(self) -> dict[str, Part]:
         return {part.kind: part(self.adapter) for part in self.parts}
 
-    def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
-        files = [(kind, path) for kind in ("image", "audio") if (path := getattr(example, kind))]
-        if not files or any(kind not in self.media for kind, _ in files):
-            served: dict[str, Any] = dict.fromkeys(self.media)
-            return super().encode(replace(example, **served), max_text_tokens, cut)
-        with naming(example.origin):
-            media = [Medium(kind, str(path), content_key(path)) for kind, path in files]
-            expansions = [self._expansion(medium) for medium in media]
-
-        def expand(prompt: tuple[int, ...]) -> tuple[int, ...]:
-            for medium, expansion in zip(media, expansions, strict=True):
-                at = prompt.index(self.media[medium.kind].placeholder)
-                prompt = (*prompt[:at], *expansion, *prompt[at + 1 :])
-            return prompt
-
-        row = self.prompter.encode(self.worded(example), max_text_tokens, cut, expand)
-        places = (at for at, token in enumerate(row.tokens) if token < 0)
-        counts = [expansion.count(medium.symbol) for medium, expansion in zip(media, expansions, strict=True)]
-        return replace(row, media=tuple(map(Span, media, (tuple(islice(places, count)) for count in counts))))
+    def with_media(self, example: Example, row: Encoded) -> Encoded:
+        tokens, trained, spans, start = list(row.tokens), list(row.trained), [], 0
+        for kind, path in example.files:
+            medium, placeholder = Medium(kind, str(path), content_key(path)), self.media[kind].placeholder
+            require(placeholder in tokens[start:], f"the model's chat template has no place for an {kind}")
+            at, expansion = tokens.index(placeholder, start), self._expansion(medium)
+            tokens[at : at + 1], trained[at : at + 1], start = expansion, [0] * len(expansion), at + len(expansion)
+            spans.append(Span(medium, tuple(place for place in range(at, start) if tokens[place] < 0)))
+        return replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans))
 
     def worded(self, example: Example) -> Example:
         for part in self.media.values():
             example = part.worded(example)
-            if (mark := part.marker) in example.prompt + example.instruction:
+            if getattr(example, part.kind):
                 # Many data sets mark the medium's place themselves.
-                prompt, instruction = (text.replace(mark, "").strip() for text in (example.prompt, example.instruction))
-                example = replace(example, prompt=prompt, instruction=instruction)
+                example = _with_marked_place(example, part)
         return super().worded(example)
 
     def read(self, example: Example, text: str) -> Prediction:
@@ -128,19 +118,18 @@ class MediaBackbone(Backbone):
 
     def own_inputs(self, example: Example) -> dict[str, Any]:
         """What the processor makes of a row's prompt, with no cache in between."""
-        kind = next(kind for kind in self.media if getattr(example, kind))
-        return self._on_device(self._process(self.render(example), kind, getattr(example, kind)))
+        return self._on_device(self._process(self.render(example), example.files))
 
     # Derived from the above.
 
     @cached_property
     def prompter(self) -> Prompter:
         require(
-            hasattr(self.processor, "tokenizer") and bool(self.processor.chat_template),
+            hasattr(self.processor, "tokenizer") and bool(self.prompting.chat_template or self.processor.chat_template),
             f"{type(self.adapter).__name__} needs the model's processor and its chat template, not a tokenizer",
         )
         stops = self.model.generation_config.eos_token_id
-        return MediaPrompter(self.processor, stops, self._system, self._limit, self.answer_opening)
+        return MediaPrompter(self.processor, stops, self.prompting, self.context, self.answer_opening)
 
     @property
     def encoding_key(self) -> tuple[object, ...]:
@@ -173,18 +162,22 @@ class MediaBackbone(Backbone):
     def _key(self, medium: Medium) -> str:
         return digest(medium.key, self._encoder_key)
 
-    def _process(self, text: str, kind: str, path: str | Path) -> dict[str, Any]:
-        special, content = self.prompter.adds_special_tokens(text), self.media[kind].arguments(path)
+    def _process(self, text: str, files: Sequence[tuple[str, str | Path]]) -> dict[str, Any]:
+        special = self.prompter.adds_special_tokens(text)
+        content: dict[str, Any] = {}
+        for kind, path in files:
+            for name, value in self.media[kind].arguments(path).items():
+                content[name] = content.get(name, []) + value if isinstance(value, list) else value
         try:
             return dict(self.processor(text=[text], **content, add_special_tokens=special, return_tensors="pt"))
         except (ValueError, RuntimeError) as error:
-            raise ParspError(f"the model's processor refuses {path}: {first_line(error)}") from error
+            raise ParspError(f"the model's processor refuses {files[0][1]}: {first_line(error)}") from error
 
     def _alone(self, medium: Medium) -> tuple[str, dict[str, Any]]:
         """A prompt of only this medium, and the processor's output for it."""
         text = self.prompter.render(Example("", **{medium.kind: medium.path}))  # type: ignore[arg-type]
         require(self.media[medium.kind].marker in text, f"the model's chat template has no place for an {medium.kind}")
-        return text, self._process(text, medium.kind, medium.path)
+        return text, self._process(text, [(medium.kind, medium.path)])
 
     def _expansion(self, medium: Medium) -> list[int]:
         """The tokens that the processor puts in the place of one placeholder."""
@@ -235,6 +228,21 @@ class MediaBackbone(Backbone):
             name: value.to(self.device, self.dtype if value.is_floating_point() else None)
             for name, value in inputs.items()
         }
+
+
+def _with_marked_place(example: Example, part: Part) -> Example:
+    marks = re.compile(f"{re.escape(part.marker)}|<{part.kind}>")
+    text = "\n".join(filter(None, (heading(example.instruction, example.choices), example.prompt)))
+    before, *after = marks.split(text)
+    if not after:
+        return example
+    if not before.strip():
+        prompt, instruction = (marks.sub("", one).strip() for one in (example.prompt, example.instruction))
+        return replace(example, prompt=prompt, instruction=instruction)
+    turns = [{"role": "user", "content": [before, {"type": part.kind}, "".join(after)]}]
+    turns += [{"role": "assistant", "content": example.answer}] if example.answer else []
+    moved: dict[str, Any] = {part.kind: None, MEDIA[part.kind]: [getattr(example, part.kind)]}
+    return replace(example, messages=turns, **moved) if len(example.files) == 1 else example
 
 
 def _offsets(row: Encoded, found: Mapping[Medium, Features], length: int) -> Tensor:

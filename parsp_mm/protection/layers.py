@@ -78,3 +78,26 @@ class NullSpaceLayer(ConstrainedLayer):
         for _ in range(2):
             values = project_off(values, None if basis is None else basis.double())
         return Delta.on_slice(self.part, values.float(), basis)
+
+
+class ReleasedLayer(ConstrainedLayer):
+    """For a correction under the hard projection: an old direction is only slowed, the more the stronger it is."""
+
+    basis: Tensor
+    strengths: Tensor
+    SOFTNESS, GAIN = 0.3, 3.0
+
+    def __init__(self, part: Slice, basis: Tensor, energies: Tensor) -> None:
+        super().__init__(part, part.shape)
+        self.register_buffer("basis", basis, persistent=False)
+        self.register_buffer("strengths", 1 - (1 + energies * len(basis) / self.SOFTNESS).rsqrt(), persistent=False)
+
+    def added(self, inputs: Tensor) -> Tensor:
+        return inputs @ self._change().to(inputs.dtype).T
+
+    def delta(self) -> Delta:
+        return Delta.on_slice(self.part, self._change().detach().cpu(), self.basis.cpu())
+
+    def _change(self) -> Tensor:
+        with torch.autocast(self.free.device.type, enabled=False):
+            return self.GAIN * (self.free - (self.free @ self.basis * self.strengths) @ self.basis.T)

@@ -29,6 +29,7 @@ class Basis:
     directions: Tensor
     """[width, rank], orthonormal."""
     clamped: bool
+    energies: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,7 @@ class Subspaces(Memory):
             energies, left = torch.linalg.eigh(moment[:, seen].double())
             left, values = left.flip(1), energies.flip(0).clamp(min=0).sqrt()
         wanted, used = self._ranks(values, self.tensors[f"{source}.energy"][seen], rank, max_share)
-        return Basis(left[:, :used].float().contiguous(), used < wanted)
+        return Basis(left[:, :used].float().contiguous(), used < wanted, values[:used].float().square())
 
     def capacity(self, rank: int, max_share: float) -> dict[str, dict[str, float]]:
         """Per input: its width, how many dimensions stay free, and how much old energy the others cover."""

@@ -34,6 +34,10 @@ class Update(ABC):
         """For a method that cannot be merged: all that it has learned so far, on the CPU."""
         return {}
 
+    def optimiser(self, parameters: Sequence[nn.Parameter], lr: float) -> torch.optim.Optimizer | None:
+        """For our own loop. None: the method's usual one."""
+        return None
+
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""
         return 0.0

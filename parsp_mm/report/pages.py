@@ -73,6 +73,10 @@ def _added(run: RunFolder) -> list[Section | None]:
 def write_page(
     folder: Path, *, title: str, subtitle: str, headlines: Mapping[str, tuple[str, str]], sections: Sequence[Section]
 ) -> None:
+    # Pages of earlier releases do not name their maker, but all have these two folders beside them.
+    has_parts = holds_run(folder) or all((folder / name).is_dir() for name in ("figures", "tables"))
+    is_ours = not (folder / PAGE).is_file() or has_parts or b"parsp-mm" in (folder / PAGE).read_bytes()
+    require(is_ours, f"{folder / PAGE} is not a report of ours, and would be replaced; choose another folder")
     images = {}
     for section in sections:
         for name, figure in section.figures.items():

@@ -6,11 +6,20 @@ from statistics import fmean
 
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
-from parsp_mm.report.summary import details_table, metric_of, score_table, scored_anchors, stage_names
+from parsp_mm.report.summary import (
+    MOST_COLUMNS,
+    details_table,
+    metric_of,
+    score_table,
+    scored_anchors,
+    stage_names,
+    task_table,
+)
 from parsp_mm.section import Cell, Section, Table
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Record
 from parsp_mm.store.results import averaged_tasks
+from parsp_mm.store.risks import risk_warnings
 
 UNIT_NAMES = {"ffn": "FFN neurons", "attention": "Attention heads"}
 SAMPLES_PER_TASK = 3
@@ -23,9 +32,23 @@ def scores(run: RunFolder) -> Section:
     section = Section(
         "Scores",
         "Each row is the model after one more task, scored without being told which task a prompt is from.",
-        tables=[score_table(record)],
+        tables=[matrix_table := score_table(record), task_table(record)],
     )
-    if tasks := [task for _, task in averaged_tasks(record)]:
+    section.text += "".join(f" Warning: {warning}." for warning in risk_warnings(record))
+    tasks = [task for _, task in averaged_tasks(record)]
+    if len(record.tasks) > MOST_COLUMNS:
+        matrix_table.folded_under = "Every score after every task"
+        figure, (axes,) = panels(1, 3.0, stacked=True)
+        numbered = averaged_tasks(record)
+        for label, stages_read in (("when learned", [at for at, _ in numbered]), ("now", [-1] * len(numbered))):
+            found = [record.scores[at].get(task.name) for at, task in zip(stages_read, tasks, strict=True)]
+            axes.plot(
+                [at for at, _ in numbered], [math.nan if one is None else one for one in found], "o-", label=label
+            )
+        axes.set(xlabel="task", ylabel="score")
+        axes.legend()
+        section.figures["scores"] = figure
+    elif tasks:
         stages, names = stage_names(record), [task.name for task in tasks]
         figure, (left, right) = panels(2, max(3.4, 0.3 * len(stages)))
         matrix = [[stage.get(name) for name in names] for stage in record.scores]
@@ -70,7 +93,8 @@ def _units_by_task(record: Record, kind: str) -> dict[str, set[tuple[str, int]]]
     return {
         task.name: {(key, unit) for key, units in task.region.items() if key.endswith(kind) for unit in units}
         for task in record.tasks
-        if task.region
+        # A damped task has all of the upper neurons, so there is nothing to compare.
+        if task.region and task.method.get("projection") != "damped"
     }
 
 
@@ -174,16 +198,16 @@ def samples(run: RunFolder) -> Section | None:
     for stage, task in enumerate(record.tasks, start=1):
         learned = [] if task.is_loss else run.predictions(stage, task.name)
         # A place is better drawn than listed.
-        learned = learned if learned and learned[0]["answer"] else []
+        learned = learned if learned and learned[0].get("answer") else []
         start, end = (run.predictions(at, task.name) for at in (0, len(record.tasks)))
         # An answer that was lost comes first, since that is what a reader looks for.
         lost = [index for index, row in enumerate(learned) if end and end[index]["score"] < row["score"]]
         spread = range(0, len(learned), math.ceil(len(learned) / SAMPLES_PER_TASK) or 1)
         for index in list(dict.fromkeys([*lost[:1], *spread]))[:SAMPLES_PER_TASK]:
-            prompt = " ".join(learned[index]["prompt"].split())
+            prompt = " ".join((learned[index].get("prompt") or learned[index].get("text", "")).split())
             prompt = prompt if len(prompt) <= LONGEST_SAMPLE else f"{prompt[:LONGEST_SAMPLE]} …"
             answers = [rows[index]["prediction"] if rows else None for rows in (start, learned, end)]
-            table.rows.append([task.name, prompt, learned[index]["answer"], *answers])
+            table.rows.append([task.name, prompt, learned[index].get("answer"), *answers])
     text = "A few rows of each task, led by one that was lost, if any was. The predictions folder has them all."
     return Section("Sample predictions", text, tables=[table]) if table.rows else None
 

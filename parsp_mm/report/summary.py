@@ -7,8 +7,10 @@ from parsp_mm.registry import metrics
 from parsp_mm.section import Cell, Table
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry, Record
+from parsp_mm.store.risks import disturbances
 
 START = "start"
+MOST_COLUMNS = 12
 SUMMARIES = {"AP": "ap", "FP": "fp", "Forget": "forget", "BWT": "bwt"}
 
 
@@ -32,6 +34,17 @@ def score_table(record: Record) -> Table:
         for stage, scores in zip(stage_names(record), record.scores, strict=True)
     ]
     return Table("scores", ["after", *columns], rows)
+
+
+def task_table(record: Record) -> Table:
+    """A row for each task, which stays readable when the matrix does not."""
+    moved = disturbances(record)
+    rows: list[list[Cell]] = []
+    for stage, task in enumerate(record.tasks, start=1):
+        scores = [record.scores[at].get(task.name) for at in (stage, -1)]
+        figures = [None if one is None else f"{one:.3f}" for one in (moved.get(task.name), task.drift)]
+        rows.append([task.name, *scores, *figures])
+    return Table("by-task", ["task", "when learned", "now", "disturbed since", "drift after it"], rows)
 
 
 def details_table(entry: Entry, first_column: str, stages: Mapping[str, tuple[RunFolder, int]]) -> Table | None:

@@ -4,22 +4,38 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from parsp_mm import ranks
+from parsp_mm.console import notice
+from parsp_mm.errors import require
 from parsp_mm.report.pages import PAGE, write_comparison
-from parsp_mm.report.summary import SUMMARIES, score_table
+from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, score_table, task_table
 from parsp_mm.report.tables import print_table, shown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.risks import risk_warnings
 
 
 def print_run(run: RunFolder, folder: Path) -> None:
-    print_table(score_table(run.record))
+    print_table(score_table(run.record) if len(run.record.tasks) <= MOST_COLUMNS else task_table(run.record))
     ap, fp, forget, bwt = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
-    print(f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}\nReport: {folder / PAGE}")
+    drift = run.record.tasks[-1].drift if run.record.tasks else None
+    print(
+        f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}"
+        + (f"   Drift {drift:.3f}" if drift is not None else "")
+    )
+    for warning in risk_warnings(run.record):
+        print(f"Warning: {warning}.")
+    if run.record.unlearned:
+        print(f"Not yet learned: {', '.join(run.record.unlearned)}. Go on with `parsp run`.")
+    print(f"Report: {folder / PAGE}")
 
 
 def print_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> None:
     if ranks.index() > 0:
         return
+    if empty := [str(run.path) for run in runs if not run.record.tasks]:
+        notice(f"Left out, since they have learned no task: {', '.join(empty)}")
+        runs = [run for run in runs if run.record.tasks]
+        require(bool(runs), "no run has learned a task")
     sections = write_comparison(runs, folder, against)
     print_sections(sections, folder, {table.name for section in sections for table in section.tables} - {"tasks"})
 

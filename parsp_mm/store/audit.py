@@ -1,21 +1,23 @@
 """Hold a stored run to its method's promises, from the base model and the stored updates alone."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
 from parsp_mm.console import progress
 from parsp_mm.errors import ParspError
 from parsp_mm.hashing import fingerprint
-from parsp_mm.methods.method import NULL_SPACE, REGION, make_method
+from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Method, make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import from_tensors
+from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share
 from parsp_mm.protection.region import region_size
 from parsp_mm.section import Table
-from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.folder import MANIFEST, RunFolder, require_begun
 from parsp_mm.store.record import Learned, update_file
 from parsp_mm.store.restoring import load_base, put_heads, require_consent
+from parsp_mm.store.risks import risk_warnings
 
 COLUMNS = (
     "task",
@@ -23,25 +25,34 @@ COLUMNS = (
     "|delta|",
     "outside region",
     "leak",
+    "disturbance",
     "rebuilt",
     "lost to rounding",
     "leak after rounding",
     "old energy covered",
     "fewest free dimensions",
 )
+OF_NULL_SPACE = ("leak", "leak after rounding", "old energy covered", "fewest free dimensions")
 
 
 @dataclass
 class Audit:
     promises: tuple[str, ...]
-    table: Table = field(default_factory=lambda: Table("audit", COLUMNS, []))
+    table: Table
     failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def audit_run(folder: str | Path, *, model: str | None = None, device: str = "auto", trust_code: bool = False) -> Audit:
     run = RunFolder.open(folder)
     require_consent(run.record.setup.method["name"], trust_code)
-    audit = Audit(make_method(run.record.setup.method).promises)
+    require_begun(run)
+    method = make_method(run.record.setup.method)
+    audit = Audit(method.promises, Table("audit", [name for name in COLUMNS if name not in _without(method)], []))
+    audit.failures += [] if run.is_as_written else [f"{MANIFEST} was edited or damaged"]
+    memory = method.new_memory()
+    if isinstance(memory, Moments) and run.record.memory and run.is_intact(run.record.memory):
+        memory = replace(memory, tensors=run.tensors(run.record.memory))
     audit.failures += [f"{name} is missing or was changed" for name in run.record.files if not run.is_intact(name)]
     backbone = load_base(run, model, device, trust_code)
     for stage, task in progress(list(enumerate(run.record.tasks, start=1)), "auditing"):
@@ -53,9 +64,39 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
             audit.failures.append(f"{task.name}: {error}; no later task can be checked")
             break
         rebuilt = fingerprint(backbone.model) == task.fingerprint
-        audit.table.rows.append(_row(backbone, task, measured, rebuilt))
+        earlier = [entry.name for entry in run.record.remembered if entry.stage < stage]
+        moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if isinstance(memory, Moments) else {}
+        cells = dict(zip(COLUMNS, _row(backbone, task, measured, rebuilt, moved), strict=True))
+        audit.table.rows.append([cells[name] for name in audit.table.columns])
+        _hold_to_null_space_or_bound(audit, task, measured, moved)
         audit.failures += [f"{task.name}: {fault}" for fault in _faults(audit.promises, task, measured, rebuilt)]
+    audit.notes += risk_warnings(run.record)
     return audit
+
+
+def _without(method: Method) -> tuple[str, ...]:
+    return OF_NULL_SPACE if DISTURBANCE in method.promises else ("disturbance",)
+
+
+def _hold_to_null_space_or_bound(audit: Audit, task: Learned, measured: Measured, moved: dict[str, float]) -> None:
+    """A correction is held to neither, and the audit says how far it went."""
+    findings = []
+    if DISTURBANCE in audit.promises and moved:
+        name, limit = max(moved, key=moved.__getitem__), task.method["max_disturbance"]
+        if task.settings["corrects"] or not moved[name] <= limit * (1 + LEAK_LIMIT):
+            findings.append(f"it disturbs {name} by {moved[name]:.3g} (the bound: {limit:g})")
+    if NULL_SPACE in audit.promises and task.constrained:
+        if measured.without_basis:
+            audit.failures.append(f"{task.name}: {measured.without_basis} changed matrices have no valid basis")
+        if not measured.worst_leak <= LEAK_LIMIT:
+            findings.append(
+                f"the null space is broken: |delta U| / |delta| is {share(measured.leak, measured.delta):.3g} in all "
+                f"and {measured.worst_leak:.3g} in the worst matrix (allowed: {LEAK_LIMIT:g})"
+            )
+    if task.settings["corrects"]:
+        audit.notes += [f"{task.name} is a correction, so one promise is relaxed: {one}" for one in findings]
+    else:
+        audit.failures += [f"{task.name}: {one}" for one in findings]
 
 
 def _faults(promises: tuple[str, ...], task: Learned, measured: Measured, rebuilt: bool) -> list[str]:
@@ -67,18 +108,12 @@ def _faults(promises: tuple[str, ...], task: Learned, measured: Measured, rebuil
             f"the region is broken: {measured.entries_outside:,} weights outside it changed, "
             f"{share(measured.outside, measured.moved):.3g} of the change's norm (allowed: none)"
         )
-    if NULL_SPACE in promises and task.constrained:
-        if measured.without_basis:
-            faults.append(f"{measured.without_basis} changed matrices have no valid basis")
-        if not measured.worst_leak <= LEAK_LIMIT:
-            faults.append(
-                f"the null space is broken: |delta U| / |delta| is {share(measured.leak, measured.delta):.3g} in all "
-                f"and {measured.worst_leak:.3g} in the worst matrix (allowed: {LEAK_LIMIT:g})"
-            )
     return faults
 
 
-def _row(backbone: Backbone, task: Learned, measured: Measured, rebuilt: bool) -> list[str | float | None]:
+def _row(
+    backbone: Backbone, task: Learned, measured: Measured, rebuilt: bool, moved: dict[str, float]
+) -> list[str | float | None]:
     inputs = task.capacity.values()
     return [
         task.name,
@@ -86,6 +121,7 @@ def _row(backbone: Backbone, task: Learned, measured: Measured, rebuilt: bool) -
         f"{measured.delta:.3g}",
         f"{share(measured.outside, measured.moved):.2g}" if task.region else None,
         f"{share(measured.leak, measured.delta):.2g}" if task.constrained else None,
+        f"{max(moved.values()):.2g}" if moved else None,
         "yes" if rebuilt else "NO",
         f"{share(measured.rounding, measured.delta):.2g}",
         f"{share(measured.moved_leak, measured.moved):.2g}" if task.constrained else None,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-TRAINING = {"dropout": True, "rows_per_medium": 1}
+TRAINING = {"dropout": True, "rows_per_medium": 1, "undo_depth": 2}
 PARSP = {
+    "projection": "hard",
     "depth_cost": 0.0,
     "source": "activations",
     "gradient_rows": 64,
@@ -11,7 +12,7 @@ PARSP = {
     "memory_budget_gb": 4.0,
 }
 METHODS = {"parsp": PARSP, "parsp-paper": PARSP}
-TASK = {
+TASK: dict[str, Any] = {
     **dict.fromkeys(["train", "validation", "test", "format", "dataset", "lr", "epochs", "max_seconds"]),
     **dict.fromkeys(
         f"max_{what}" for what in ("train_rows", "validation_rows", "test_rows", "text_tokens", "new_tokens")
@@ -22,6 +23,10 @@ TASK = {
     "instruction": "",
     "choices": [],
     "classes": [],
+    "ignore_columns": [],
+    "encoding": None,
+    "reading": 1,
+    "corrects": False,
     "mirror": False,
     "cut": "middle",
 }
@@ -52,5 +57,9 @@ def _make_explicit(stored: dict[str, Any]) -> None:
         setup["method"]["lr"] = float(f"{rate * min(1.0, RATES_FOR_SIZE / stored['base']['size']) ** power:.2g}")
     for entry in (*stored["anchors"], *stored["tasks"]):
         entry["settings"] = TASK | entry["settings"]
-    for task in stored["tasks"]:
+    for anchor in stored["anchors"]:
+        scored = (stage for stage, scores in enumerate(stored["scores"]) if anchor["settings"]["name"] in scores)
+        anchor["stage"] = next(scored, 0)
+    for stage, task in enumerate(stored["tasks"], start=1):
+        task["stage"] = stage
         task["method"], task["training"] = dict(setup["method"]), dict(setup["training"]) if task["lr"] else None

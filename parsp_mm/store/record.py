@@ -1,15 +1,18 @@
 """`run.json`: all that a run knows apart from its tensors and predictions. A change here needs a new format."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from importlib import metadata
 from typing import Any
 
-from parsp_mm.data.task import READING, Task
 from parsp_mm.errors import require
+from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
 
 FORMAT = 4
+BASE_ANSWERS = "base-answers.safetensors"
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
@@ -27,8 +30,21 @@ class Setup:
     system: str | None
     max_tokens: int | None
     processor: dict[str, Any] = field(default_factory=dict)
+    revision: str | None = None
+    """The hub's commit."""
+    chat_template: str | None = None
+    """The text of the one in use."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    date: str = field(default_factory=lambda: date.today().isoformat())
+    """What a template takes for today."""
     wording: dict[str, Any] = field(default_factory=dict)
     """How the adapter asked for short answers and places, and wrote them."""
+
+    @property
+    def prompting(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("system", "max_tokens", "chat_template", "template_options", "date")
+        }
 
 
 @dataclass(kw_only=True)
@@ -40,6 +56,8 @@ class Base:
     """Entries of the layers' matrices."""
     units: dict[str, int]
     """By block."""
+    tokenizer: str | None = None
+    """Its fingerprint."""
 
 
 @dataclass(kw_only=True)
@@ -58,15 +76,9 @@ class Entry:
     test_rows_in_train: int | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """By split, the digest of its files' bytes, where `digests` are of the rows that were read from them."""
-    reading: int = 1
-    """The version of the readers."""
     metric_version: int = 1
-
-    def has_rows_of(self, task: Task, split: str) -> bool:
-        """An unchanged file counts as unchanged, even if a later release reads it differently."""
-        if task.digest(split) == self.digests.get(split):
-            return True
-        return self.reading != READING and split in self.sources and self.sources[split] == task.sources().get(split)
+    stage: int = 0
+    """How many tasks had been learned once it was part of the run."""
 
     @property
     def name(self) -> str:
@@ -89,6 +101,12 @@ class Learned(Entry):
     validation_losses: list[float]
     environment: dict[str, str]
     train_rows: int | None = None
+    drift: float | None = None
+    max_tokens: int | None = None
+    overrules: dict[str, list[str]] = field(default_factory=dict)
+    """For a correction: each answer that the model gave to its rows before, and those that it is to give instead."""
+    disturbance: dict[str, float] = field(default_factory=dict)
+    """Of each task and anchor remembered before it, under a damped projection."""
     head: list[str] = field(default_factory=list)
     """For a classifier, the classes of the head that it used."""
 
@@ -109,12 +127,26 @@ class Record:
     predictions: list[dict[str, str]] = field(default_factory=lambda: [{}])
     """The files behind `scores`."""
     memory: str | None = None
+    homes: list[str] = field(default_factory=list)
+    """Where the folder has been, so that files that moved with it are found again."""
     files: dict[str, str] = field(default_factory=dict)
     """Every other file of the run, with its SHA-256."""
 
     @property
     def entries(self) -> list[Entry]:
         return [*self.anchors, *self.tasks]
+
+    @property
+    def remembered(self) -> list[Entry]:
+        """In the order in which they went into the memory."""
+        ordered = sorted([*self.tasks, *self.anchors], key=lambda entry: entry.stage)
+        return [entry for entry in ordered if entry.protected]
+
+    @property
+    def unlearned(self) -> list[str]:
+        """The config's tasks and anchors that the run has not reached."""
+        planned = [*self.config["anchors"], *self.config["tasks"]] if self.config else []
+        return [one["name"] for one in planned if not self.has_entry(one["name"])]
 
     def has_entry(self, name: str) -> bool:
         return any(entry.name == name for entry in self.entries)
@@ -123,7 +155,8 @@ class Record:
         return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = json.loads(json.dumps(asdict(self)))
+        return dict(stored, seal=digest(stored))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Record":
@@ -131,7 +164,7 @@ class Record:
             stored["format"] <= FORMAT,
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
-        stored = migrated(stored)
+        stored = migrated({key: value for key, value in stored.items() if key != "seal"})
         parts: dict[str, Any] = {
             "format": FORMAT,
             "setup": Setup(**stored["setup"]),
@@ -140,6 +173,12 @@ class Record:
             "tasks": [Learned(**entry) for entry in stored["tasks"]],
         }
         return cls(**stored | parts)
+
+
+def is_sealed(stored: dict[str, Any]) -> bool:
+    """It shows an edit or damage, not forgery: anyone can compute the seal again."""
+    content = {key: value for key, value in stored.items() if key != "seal"}
+    return bool(stored["format"] < 4 or stored.get("seal") == digest(content))
 
 
 def update_file(stage: int) -> str:
@@ -156,6 +195,10 @@ def replay_file(stage: int) -> str:
 
 def heads_file(stage: int) -> str:
     return f"tasks/{stage:03}/heads.safetensors"
+
+
+def memory_file(remembered: int) -> str:
+    return f"memory-{remembered:03}.safetensors"
 
 
 def reservoir_file(stage: int) -> str:

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
+from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
 from parsp_mm.hashing import fingerprint
-from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.loading import bind, load_skeleton, load_weights
+from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights, tokenizer_fingerprint
 from parsp_mm.model.wording import keep_wording
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import JOINED_MODEL, apart_file, heads_file, update_file
+from parsp_mm.store.record import JOINED_MODEL, heads_file, update_file
+
+BASE = "base"
+"""In place of a task: before any of them."""
 
 
 def require_consent(name: str, trust_code: bool) -> None:
@@ -27,15 +30,24 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     require_consent(setup.adapter, trust_code)
     name = str(model or _joined_model(run) or setup.model)
     require(bool(name), f"{run.path} was made from a model in memory; say where it is saved, with --model or model=")
-    prompting = {"system": setup.system, "max_tokens": setup.max_tokens}
-    skeleton = load_skeleton(name, setup.adapter, setup.processor, **prompting)
-    weights = load_weights(name, skeleton.auto_class, setup.dtype, device, setup.seed)
+    place = name if model else at_revision(name, setup.revision)
+    prompting = setup.prompting
+    skeleton = load_skeleton(place, setup.adapter, setup.processor, **prompting)
+    weights = load_weights(place, skeleton.auto_class, setup.dtype, device, setup.seed)
     require(
         fingerprint(weights) == run.record.base.fingerprint,
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
     )
+    if setup.chat_template and getattr(skeleton.processor, "chat_template", None) != setup.chat_template:
+        notice("The run goes on with the chat template that it recorded, which is not the base model's.")
     backbone = bind(type(skeleton.adapter), weights, skeleton.processor, **prompting)
     keep_wording(backbone, setup.wording)
+    require(
+        run.record.base.tokenizer in (None, tokenizer_fingerprint(backbone)),
+        f"the tokenizer has changed: that of '{name}' is not the one with which {run.path} was trained",
+    )
+    if model:
+        setup.model = str(Path(name).resolve()) if Path(name).is_dir() else name
     return backbone
 
 
@@ -52,20 +64,10 @@ def stage_after(run: RunFolder, task: str | None) -> int:
     names = [entry.name for entry in run.record.tasks]
     if task is None:
         return len(names)
+    if task == BASE and task not in names:
+        return 0
     require(task in names, unknown("task", task, names))
     return names.index(task) + 1
-
-
-def load_after(folder: Path, task: str | None, model: str | None, device: str, trust_code: bool) -> Backbone:
-    """The plain model as it was after a task, by default the last."""
-    run = RunFolder.open(folder)
-    stage = stage_after(run, task)
-    if run.has(apart_file(stage)):
-        require_consent(run.record.setup.method["name"], trust_code)
-        make_method(run.record.setup.method).require_mergeable()
-    backbone = load_base(run, model, device, trust_code)
-    apply_updates(run, backbone, stage)
-    return backbone
 
 
 def put_heads(run: RunFolder, backbone: Backbone, stage: int, *, verify: bool = True) -> None:

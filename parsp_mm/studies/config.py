@@ -1,6 +1,6 @@
 """A config, checked: YAML's text becomes typed settings here, and every mistake is named by its key."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from inspect import signature
 from pathlib import Path
@@ -11,13 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 from parsp_mm.data.task import SPLITS, Task, as_locations
 from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
-from parsp_mm.store.record import without_secrets
+from parsp_mm.store.record import Setup, without_secrets
 from parsp_mm.store.results import Scoring
+from parsp_mm.studies.config_file import with_assignments
 
 T = TypeVar("T")
-
-# They change where or how a run is computed, not what it gives.
-FREE_TO_CHANGE = ("device", "training.log_with", "training.gradient_checkpointing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +51,7 @@ class Config:
     anchors: list[Any] = field(default_factory=list)
     task_defaults: dict[str, Any] = field(default_factory=dict)
     """Keys for every task that does not set them. Anchors do not take them."""
+    revision: str | None = None
     adapter: str = "auto"
     method: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
@@ -62,6 +61,9 @@ class Config:
     system: str | None = None
     max_tokens: int | None = None
     processor: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    """A file; once the config is parsed, its text."""
+    template_options: dict[str, Any] = field(default_factory=dict)
     join: Any = None
     """Makes `model` listen."""
     zero_shot: bool = True
@@ -69,20 +71,26 @@ class Config:
     """After the last task everything is scored, which with each task's own score is all that AP and FP need."""
     notes: str | None = None
     """Printed under the closing table."""
+    given: Any = field(default=(), repr=False)
+    """The dotted keys of `method` and `training` that were set, not left to their defaults."""
 
     def __post_init__(self) -> None:
         require(bool(self.tasks), "tasks is empty")
         require_positive(self, "max_tokens")
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to resume. Data count by their content, so they may move."""
+    @property
+    def prompting(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("system", "max_tokens", "chat_template", "template_options")}
+
+    def identity(self, known: Mapping[str, dict[str, str]] = {}) -> dict[str, Any]:
+        """Data count by their content, so they may move. `known` has the digests of tasks that are not to be read."""
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
         for key in ("anchors", "tasks"):
-            settings[key] = [task.to_dict() | task.digests() for task in settings[key]]
+            settings[key] = [task.to_dict() | (known.get(task.name) or task.digests()) for task in settings[key]]
         settings["processor"] = without_secrets(self.processor)
         if self.join:
             settings |= {"model": self.join.model, "join": self.join.identity()}
-        return {key: value for key, value in settings.items() if key not in ("task_defaults", "notes")}
+        return {key: value for key, value in settings.items() if key not in ("task_defaults", "notes", "given")}
 
 
 def typed(kind: type[T], given: object, where: str, hints: Mapping[str, Any] | None = None) -> T:
@@ -132,8 +140,10 @@ def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
     """Check the keys; `folder` is what paths are relative to. No data is read yet."""
     # Here, since they bring in torch, which reading a task's rows does not need.
     from parsp_mm.methods.method import method_class
+    from parsp_mm.model.templates import read_template
     from parsp_mm.training.loop import Training
 
+    require("given" not in raw, "unknown key 'given'")
     config = typed(Config, raw, "")
     settings = dict(config.method)
     name = anchor_reference(str(settings.pop("name", None) or "parsp"), folder)
@@ -155,6 +165,8 @@ def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
         adapter=anchor_reference(config.adapter, folder),
         method={"name": name, **typed(method_class(name), settings, "method").to_dict()},
         training=asdict(typed(Training, config.training, "training")),
+        chat_template=read_template(config.chat_template and folder / Path(config.chat_template).expanduser()),
+        given=tuple(f"{part}.{key}" for part in ("method", "training") for key in getattr(config, part)),
         tasks=tasks,
         anchors=anchors,
     )
@@ -175,19 +187,13 @@ def _local_or_hub(name: str, folder: Path) -> str:
     return str(path.resolve()) if path.is_dir() or name.startswith((".", "~")) else name
 
 
-def differences(stored: Any, given: Any, key: str = "") -> list[str]:
-    """Where two identities differ, by dotted key."""
-    if key in FREE_TO_CHANGE or stored == given:
-        return []
-    if isinstance(stored, list | tuple) and isinstance(given, list | tuple):
-        if len(stored) != len(given):
-            return [f"{key} had {len(stored)} entries and now has {len(given)}"]
-        stored, given = dict(enumerate(stored)), dict(enumerate(given))
-    if isinstance(stored, dict) and isinstance(given, dict):
-        # Another method or task differs in everything; its name says it all.
-        names = ["name"] if stored.get("name") != given.get("name") else stored | given
-        keys = {name: f"{key}.{name}".lstrip(".") for name in names}
-        return [found for name in names for found in differences(stored.get(name), given.get(name), keys[name])]
-    if key.rpartition(".")[2] in SPLITS:
-        return [f"the rows of {key} have changed"]
-    return [f"{key} was {stored!r} and is now {given!r}"]
+def changed_settings(setup: Setup, assignments: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], int | None]:
+    """A stored run's method, training and max_tokens under `--set`."""
+    from parsp_mm.methods.method import method_class
+    from parsp_mm.training.loop import Training
+
+    raw = with_assignments({"method": dict(setup.method), "training": setup.training}, assignments)
+    require(raw["method"].pop("name") == setup.method["name"], "method.name cannot change within a run")
+    method = typed(method_class(setup.method["name"]), raw["method"], "method").to_dict()
+    limit = typed(Config, {"model": "", "tasks": [""], "max_tokens": raw.get("max_tokens")}, "").max_tokens
+    return method, asdict(typed(Training, raw["training"], "training")), limit

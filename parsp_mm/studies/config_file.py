@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from bs4 import UnicodeDammit
 
 from parsp_mm.data.task import SPLITS
+from parsp_mm.data.text import decoded
 from parsp_mm.errors import ParspError, first_line, require, unknown
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 # Passed on to other libraries, so no field's type can say what their values are.
-UNTYPED_KEYS = ("processor",)
+UNTYPED_KEYS = ("processor", "template_options")
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 40
@@ -72,7 +72,10 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
-    raw = _read_extending(path.resolve(), ())
+    return with_assignments(_read_extending(path.resolve(), ()), assignments)
+
+
+def with_assignments(raw: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
     pairs = [parse_assignment(assignment) for assignment in assignments]
     # A new method drops the old one's keys, but not those given beside it.
     for key, value in sorted(pairs, key=lambda pair: pair[0] not in ("method", "method.name")):
@@ -86,8 +89,10 @@ def read_config(path: Path, assignments: Sequence[str] = ()) -> dict[str, Any]:
 def _read_extending(path: Path, waiting: tuple[Path, ...]) -> dict[str, Any]:
     require(path not in waiting, f"extends: {path.name} extends itself")
     require(path.stat().st_size <= MAX_BYTES, f"{path.name} is over {MAX_BYTES // 2**20} MiB; is it a data file?")
-    text = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    raw: dict[str, Any] = _expand(_parse(text or ""))
+    text = decoded(path.read_bytes(), path.name, None)
+    # YAML takes a no-break space, as web pages paste it, for part of a value.
+    text = re.sub(r"(?m)^[ \xa0]*(?:-\xa0)?|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
+    raw: dict[str, Any] = _expand(_parse(text))
     require(isinstance(raw, dict), "expected keys such as `model` and `tasks`")
     if isinstance(raw.get("method"), str):
         raw["method"] = {"name": raw["method"]}

@@ -25,7 +25,7 @@ SAMPLED_BATCHES = 20
 
 def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) -> list[Cell]:
     """The figures of `COLUMNS`, for one process. Training and the passes without gradients never overlap."""
-    method, training = make_method(config.method), config.training
+    method, training = make_method(config.method).settled(skeleton), config.training
     size = choose_dtype(config.dtype, choose_device(config.device)).itemsize
     tasks = [workspace.encode(skeleton, task, "train") for task in config.tasks]
     others = [

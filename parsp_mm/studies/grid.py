@@ -1,5 +1,6 @@
 """One config, many runs: every combination of its methods, settings, orders and seeds."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -8,15 +9,16 @@ from typing import Any
 
 from parsp_mm.console import notice
 from parsp_mm.data.task import sharing_reads
-from parsp_mm.errors import naming, require, unknown
+from parsp_mm.errors import ParspError, naming, require, unknown
 from parsp_mm.files import file_name
 from parsp_mm.scratch import Scratch
 from parsp_mm.section import Table
 from parsp_mm.store.folder import RunFolder, holds_run, locked, runs_in_grid
 from parsp_mm.studies.config import Config, parse_config, typed
-from parsp_mm.studies.config_file import assign, find_config, read_config
+from parsp_mm.studies.config_file import assign, find_config, read_config, with_assignments
 from parsp_mm.studies.estimate import COLUMNS, estimate_memory
 from parsp_mm.studies.joining import takes_media, with_joined_model
+from parsp_mm.studies.reteaching import config_of
 from parsp_mm.studies.stream import check_config, run_stream
 from parsp_mm.training.workspace import Workspace
 
@@ -42,6 +44,9 @@ class Cell:
 
 
 def plan_runs(name: str, assignments: Sequence[str] = ()) -> list[Cell]:
+    if holds_run(Path(name)):
+        with naming(name):
+            return [Cell(parse_config(with_assignments(config_of(RunFolder.open(name)), assignments), Path.cwd()))]
     path = find_config(name)
     with naming(path):
         raw = read_config(path, assignments)
@@ -103,8 +108,8 @@ def dry_run(cells: Sequence[Cell], out: Path | None) -> Table:
     return table
 
 
-def run_cells(cells: Sequence[Cell], out: Path) -> list[RunFolder]:
-    """Check every run before the first one starts; skip those that are finished."""
+def run_cells(cells: Sequence[Cell], out: Path) -> tuple[list[RunFolder], list[str]]:
+    """Check every run first, and skip those that are finished. Also returns why any of a grid failed."""
     is_grid = bool(cells[0].folder)
     require(not (is_grid and holds_run(out)), f"{out} holds a single run, not a grid; choose another folder")
     require(is_grid or not runs_in_grid(out), f"{out} holds a grid, not a single run; choose another folder")
@@ -116,10 +121,18 @@ def run_cells(cells: Sequence[Cell], out: Path) -> list[RunFolder]:
     with sharing_reads():
         for cell in cells:
             check_config(cell.config, out / cell.folder, workspace)
-    runs = []
+    runs, failures = [], []
     with locked(out):
         for number, cell in enumerate(cells, start=1):
             if is_grid:
                 notice(f"\nRun {number} of {len(cells)}: {cell.folder}")
-            runs.append(run_stream(cell.config, out / cell.folder, workspace, cell.label))
-    return runs
+            try:
+                runs.append(run_stream(cell.config, out / cell.folder, workspace, cell.label))
+            except ParspError as error:
+                if not is_grid:
+                    raise
+                failures.append(f"{cell.folder}: {error}")
+                notice(f"This run failed, and the grid goes on: {error}")
+            # A model's modules refer to each other, so only a collection frees its weights.
+            gc.collect()
+    return runs, failures

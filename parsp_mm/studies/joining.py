@@ -15,7 +15,7 @@ from parsp_mm.model.media_backbone import MediaBackbone
 from parsp_mm.protection.updates import DirectUpdate, seeded
 from parsp_mm.registry import joiners
 from parsp_mm.scratch import Scratch
-from parsp_mm.store.exporting import export_model, require_free
+from parsp_mm.store.exporting import export, require_free
 from parsp_mm.store.record import JOINED_MODEL
 from parsp_mm.studies.config import Config
 from parsp_mm.training.checks.check import check_before_training
@@ -63,7 +63,7 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
         seeded(derive_seed(join.seed, "projector"), language.device),
     ):
         joined, start_projector = joiner(join.encoder, language, join.frames_per_token, join.pooling)
-    backbone = MediaBackbone(joined, system=config.system, max_tokens=config.max_tokens)
+    backbone = MediaBackbone(joined, **config.prompting)
     backbone.shares_prefixes = language.shares_prefixes
     workspace = Workspace()
     for task in (*join.tasks, *config.anchors, *config.tasks, *others):
@@ -94,4 +94,4 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
     for task in (task for task in join.tasks if task.test):
         scored = score_rows(backbone, task, workspace.encode(backbone, task, "test"), Scratch())
         notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric})")
-    export_model(backbone, folder, {STAMP: stamp})
+    export(backbone.save, folder, {STAMP: stamp})

@@ -12,6 +12,7 @@ from parsp_mm.errors import require
 from parsp_mm.files import write_text
 
 TEST_MARK = re.compile(r"[-_. ]?(?<![a-z])test(?![a-z])", re.IGNORECASE)
+WORDS_OF_A_LABEL = 8
 TRAIN_MARK = re.compile(r"[-_. ]?(?<![a-z])train(?![a-z])", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def write_starter(template: str, files: Sequence[Path], out: Path) -> None:
         task = Task(name, *parts, format=folder.get("format"))
         task.digests()
         rows = task.rows("train")
-        media |= {kind for kind in ("image", "audio") for row in rows if getattr(row, kind)}
+        media |= {kind for row in rows for kind, _ in row.files if kind != "video"}
         paths = [Path(os.path.relpath(part, out.parent)).as_posix() for part in parts]
         keys = {"name": name, "train": paths[0], "test": paths[1], **folder, **_metric_for(rows)}
         listed = "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items())
@@ -43,6 +44,14 @@ def write_starter(template: str, files: Sequence[Path], out: Path) -> None:
 
 def _metric_for(rows: Sequence[Example]) -> dict[str, str]:
     """Only where exact match would be wrong."""
+    if any(row.is_document for row in rows):
+        return {"metric": "nll"}
+    if any("tool_calls" in turn for row in rows for turn in row.messages):
+        return {"metric": "tool-calls"}
+    if any(
+        len(question.answer.split()) > WORDS_OF_A_LABEL for row in rows if row.messages for question in row.questions()
+    ):
+        return {"metric": "rouge-l"}
     if all(row.has_place and not row.answer for row in rows):
         if any(row.heatmap for row in rows):
             return {"metric": "affordance"}

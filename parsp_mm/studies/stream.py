@@ -1,59 +1,48 @@
-"""Run a config's stream into a folder, or go on with it; and add a task to a stored run."""
+"""Run a config's stream into a folder, or go on with it; and change a stored run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
-from dataclasses import MISSING, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from parsp_mm import ranks
 from parsp_mm.console import notice
-from parsp_mm.data.task import SPLITS, Task
-from parsp_mm.errors import require
-from parsp_mm.methods.method import make_method, method_class
+from parsp_mm.data.task import SPLITS
+from parsp_mm.errors import ParspError, require
+from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.loading import choose_device, load_skeleton
+from parsp_mm.model.loading import at_revision, choose_device, load_skeleton
 from parsp_mm.report.pages import write_run_report
 from parsp_mm.scratch import Scratch
-from parsp_mm.store.folder import WORK, RunFolder, holds_run, locked
+from parsp_mm.store.folder import WORK, RunFolder, holds_run, locked, require_begun
 from parsp_mm.store.record import Setup
-from parsp_mm.studies.config import Config, differences
+from parsp_mm.studies.config import Config
+from parsp_mm.studies.resuming import going_on, is_at_hand
 from parsp_mm.training.course import Course
-from parsp_mm.training.loop import Training, require_tracker
-from parsp_mm.training.session import Session
+from parsp_mm.training.loop import require_tracker
+from parsp_mm.training.session import Session, require_answers_alone
 from parsp_mm.training.workspace import Workspace
 
 
 def check_config(config: Config, out: Path | None, workspace: Workspace) -> Backbone:
-    """Find every mistake that can be found without the model's weights. Returns the adapter without them."""
-    identity = config.identity()
-    if out and holds_run(out):
-        stored = RunFolder.open(out).record.config
-        require(stored is not None, f"{out} holds a run that no config made; choose another folder")
-        changes = differences(_with_later_keys(stored or {}, config), identity)
-        require(
-            not changes,
-            f"{out} holds a run of another config: {'; '.join(changes[:5])}. "
-            "Choose another folder, or add a task with `parsp learn`.",
-        )
+    """Find every mistake that can be found without the model's weights. Returns the backbone without them."""
+    run = RunFolder.open(out) if out and holds_run(out) else None
+    config = going_on(config, run) if run else config
+    to_come = [task for task in (*config.anchors, *config.tasks) if not (run and run.record.has_entry(task.name))]
+    for task in to_come:
+        task.digests()
+        require_answers_alone(task)
     ranks.require_whole_weights()
     choose_device(config.device)
     require_tracker(config.training["log_with"])
-    prompting = {"system": config.system, "max_tokens": config.max_tokens}
-    skeleton = load_skeleton(config.model, config.adapter, config.processor, **prompting)
+    place = at_revision(config.model, config.revision)
+    skeleton = load_skeleton(place, config.adapter, config.processor, **config.prompting)
     make_method(config.method).check(skeleton)
-    for task in (*config.anchors, *config.tasks):
+    for task in to_come:
         for split in SPLITS:
             workspace.encode(skeleton, task, split)
     return skeleton
-
-
-def _with_later_keys(stored: dict[str, Any], config: Config) -> dict[str, Any]:
-    """A key that was added after the run was stored had, in effect, its default."""
-    completed = dict(stored)
-    for key, kind in (("training", Training), ("method", method_class(config.method["name"]))):
-        defaults = {item.name: item.default for item in fields(kind) if item.default is not MISSING}
-        completed[key] = defaults | stored.get(key, {})
-    return completed
 
 
 def run_stream(config: Config, out: Path, workspace: Workspace, label: str | None = None) -> RunFolder:
@@ -61,11 +50,12 @@ def run_stream(config: Config, out: Path, workspace: Workspace, label: str | Non
     with locked(out):
         workspace = _inside(out, workspace)
         run = RunFolder.open(out) if holds_run(out) else None
-        if run is not None and len(run.record.tasks) >= len(config.tasks):
+        if run is not None and all(run.record.has_entry(task.name) for task in (*config.anchors, *config.tasks)):
+            require(not (lost := run.damaged()), f"{out}: {', '.join(lost)} missing or changed; restore from a copy")
             notice(f"{out} is already finished.")
             run.refresh()
         else:
-            course = _resume(config, out, run.record.setup) if run else _start(config, label)
+            course = _resume(config := going_on(config, run), out, run.record.setup) if run else _start(config, label)
             course.workspace = workspace
             _teach(course, config, out)
             run = course.run
@@ -75,7 +65,9 @@ def run_stream(config: Config, out: Path, workspace: Workspace, label: str | Non
 
 
 def _start(config: Config, label: str | None) -> Course:
-    setup = Setup(**{item.name: copy(getattr(config, item.name)) for item in fields(Setup) if item.name != "wording"})
+    setup = Setup(
+        **{item.name: copy(getattr(config, item.name)) for item in fields(Setup) if hasattr(config, item.name)}
+    )
     course = Course.from_base(config.adapter, make_method(config.method), setup, config.device)
     course.record.config, course.record.label = config.identity(), label
     return course
@@ -84,15 +76,16 @@ def _start(config: Config, label: str | None) -> Course:
 def _resume(config: Config, out: Path, setup: Setup) -> Course:
     # The code that is run is what the user's own config names, not what the folder says.
     is_same_code = (setup.adapter, setup.method["name"]) == (config.adapter, config.method["name"])
-    course = Course.open(out, config.model, config.device, is_same_code)
-    names = [task.name for task in course.record.tasks]
-    require(
-        names == [task.name for task in config.tasks[: len(names)]],
-        f"{out} has since learned other tasks than the config's; go on with `parsp learn`",
-    )
-    notice(f"Resuming {out} with {len(names)} of {len(config.tasks)} tasks finished")
-    course.record.setup.training = config.training
+    course = Course.open(out, None if config.model == setup.model else config.model, config.device, is_same_code)
+    record = course.record
+    done = sum(record.has_entry(task.name) for task in config.tasks)
+    notice(f"Resuming {out} with {done} of {len(config.tasks)} tasks finished")
+    course.change(config.method, config.training, config.max_tokens)
+    record.config = config.identity({entry.name: entry.digests for entry in record.entries})
     course.scorer.known |= {task.name: task for task in (*config.anchors, *config.tasks)}
+    for entry in (entry for entry in record.entries if entry.name in course.scorer.known):
+        task = course.scorer.known[entry.name]
+        entry.settings |= {split: task.settings()[split] for split in SPLITS if is_at_hand(task, split)}
     return course
 
 
@@ -104,9 +97,8 @@ def _teach(course: Course, config: Config, out: Path) -> None:
         course.workspace.work.clear()
 
     course.run.commit(out)
-    protected = [anchor.name for anchor in course.record.anchors]
     for anchor in config.anchors:
-        if anchor.name not in protected:
+        if not course.record.has_entry(anchor.name):
             course.protect(anchor)
             commit()
     # A classifier has no head for a task before it learns it.
@@ -114,30 +106,31 @@ def _teach(course: Course, config: Config, out: Path) -> None:
         if task.test and course.stage == 0 and task.name not in course.record.scores[0]:
             course.score_zero_shot(task)
             commit()
-    for task in config.tasks[course.stage :]:
-        with Session(course, task, "all" if task is config.tasks[-1] else config.scoring) as session:
+    to_come = [task for task in config.tasks if not course.record.has_entry(task.name)]
+    for task in to_come:
+        with Session(course, task, "all" if task is to_come[-1] else config.scoring) as session:
             session.train()
         commit()
 
 
-def learn_task(folder: Path, task: Task, *, model: str | None, device: str, trust_code: bool) -> RunFolder:
-    """One more task. After an error the folder is as it was; after a kill the same command goes on."""
-    task.digests()
-    record = RunFolder.open(folder).record
-    require(not record.has_entry(task.name), f"{folder} already has a task or anchor named '{task.name}'")
+@contextmanager
+def changing(folder: Path, model: str | None, device: str, trust_code: bool) -> Iterator[Course]:
+    """A stored run, committed if the block ends well. After an error it is as it was; after a kill, work is reused."""
+    require_begun(RunFolder.open(folder))
     with locked(folder):
         course = Course.open(folder, model, device, trust_code)
         course.workspace = _inside(folder, course.workspace)
         try:
-            with Session(course, task) as session:
-                session.train()
+            yield course
             course.run.commit(folder)
         except Exception:
             course.workspace.work.clear()
             raise
         course.workspace.work.clear()
-        write_run_report(course.run)
-    return course.run
+        try:
+            write_run_report(course.run)
+        except (ParspError, KeyboardInterrupt) as error:
+            notice(f"The change is stored, but its report was not written. {error}")
 
 
 def _inside(folder: Path, workspace: Workspace) -> Workspace:

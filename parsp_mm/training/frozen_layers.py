@@ -32,9 +32,8 @@ class FrozenLayers:
         self._states: dict[Encoded, Tensor] = {}
 
     @classmethod
-    def below(cls, backbone: Backbone, parameters: Sequence[nn.Parameter], rows: Sequence[Encoded]) -> "FrozenLayers":
+    def below(cls, backbone: Backbone, count: int, rows: Sequence[Encoded]) -> "FrozenLayers":
         """Skips none where that would not pay, or would change the result."""
-        count = _count_frozen(backbone, parameters)
         size = sum(row.length for row in rows) * backbone.head_module.in_features * backbone.dtype.itemsize
         is_worth_it = count >= max(1, LEAST_SHARE * len(backbone.layouts)) and size <= MOST_BYTES
         # A medium may reach the decoder at several layers, and each rank would need every row.
@@ -48,6 +47,15 @@ class FrozenLayers:
         return frozen
 
     @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Every batch of these rows inside the block skips the layers."""
+        usual, self._backbone.shortcut = self._backbone.shortcut, self.skipping
+        try:
+            yield
+        finally:
+            self._backbone.shortcut = usual
+
+    @contextmanager
     def skipping(self, batch: Batch) -> Iterator[None]:
         """Run the forward and the backward pass inside."""
 
@@ -58,7 +66,8 @@ class FrozenLayers:
             return flat.view_as(states).to(states.device, non_blocking=True)
 
         with ExitStack() as undo:
-            for at, layout in enumerate(self._backbone.layouts[: self.count], start=1):
+            is_known = self._backbone.shared_tree is None and all(row in self._states for row in batch.rows)
+            for at, layout in enumerate(self._backbone.layouts[: self.count if is_known else 0], start=1):
                 override_forward(undo, layout.layer, stored if at == self.count else lambda states, *_, **__: states)
             yield
 
@@ -86,7 +95,7 @@ class FrozenLayers:
         return agree(backbone, found, answer_logits(backbone, rows))
 
 
-def _count_frozen(backbone: Backbone, parameters: Sequence[nn.Parameter]) -> int:
+def count_frozen(backbone: Backbone, parameters: Sequence[nn.Parameter]) -> int:
     layer_of = {id(weight): layout.index for layout in backbone.layouts for weight in layout.layer.parameters()}
     return min(layer_of.get(id(parameter), 0) for parameter in parameters)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,15 @@ from parsp_mm.errors import from_settings, require
 from parsp_mm.methods.method import Method, make_method
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.evaluation import mean_score
+from parsp_mm.model.templates import read_template
 from parsp_mm.registry import adapters, anchor_reference, methods
-from parsp_mm.store.exporting import export_model
 from parsp_mm.store.record import Setup
 from parsp_mm.training.course import Course
+from parsp_mm.training.history import undo
 from parsp_mm.training.loop import Training
 from parsp_mm.training.references import as_default_reference, frozen_twin
 from parsp_mm.training.session import Session
+from parsp_mm.training.shipping import ship
 
 MethodChoice = str | Mapping[str, Any] | Method
 
@@ -42,8 +45,11 @@ class Learner:
         seed: int = 0,
         system: str | None = None,
         max_tokens: int | None = None,
+        chat_template: str | Path | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> None:
         setup = _setup(adapter, method, training, seed=seed, system=system, max_tokens=max_tokens)
+        setup.chat_template, setup.template_options = read_template(chat_template), dict(template_options or {})
         self._course = Course.start(model, processor, adapter, _as_method(method), setup)
 
     @classmethod
@@ -54,24 +60,35 @@ class Learner:
         adapter: str | type[Adapter] = "auto",
         method: MethodChoice = "parsp",
         training: Mapping[str, Any] | None = None,
+        revision: str | None = None,
         dtype: str = "auto",
         device: str = "auto",
         processor: Mapping[str, Any] | None = None,
         seed: int = 0,
         system: str | None = None,
         max_tokens: int | None = None,
+        chat_template: str | Path | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> "Learner":
         """From a hub name or a folder. `processor` holds its options; the other settings are the constructor's."""
         setup = _setup(adapter, method, training, seed=seed, system=system, max_tokens=max_tokens)
+        setup.chat_template, setup.template_options = read_template(chat_template), dict(template_options or {})
         setup.model, setup.dtype, setup.processor = str(model), dtype, dict(processor or {})
+        setup.revision = revision
         return cls._of(Course.from_base(adapter, _as_method(method), setup, device))
 
     @classmethod
     def load(
-        cls, folder: str | Path, *, model: str | Path | None = None, device: str = "auto", trust_code: bool = False
+        cls,
+        folder: str | Path,
+        *,
+        model: str | Path | None = None,
+        device: str = "auto",
+        trust_code: bool = False,
+        after: str | None = None,
     ) -> "Learner":
         """Open a stored run. `model` says where the base model is, if it has moved."""
-        return cls._of(Course.open(folder, model, device, trust_code))
+        return cls._of(Course.open(folder, model, device, trust_code, after))
 
     @classmethod
     def _of(cls, course: Course) -> "Learner":
@@ -102,6 +119,15 @@ class Learner:
             session.train()
         return dict(self._course.record.scores[-1])
 
+    def undo(self, to: str | None = None) -> None:
+        """Take back the last task, or all after `to`. It loads the base model again."""
+        undo(self._course, to)
+
+    def configure(self, *, method: Mapping[str, Any] | None = None, training: Mapping[str, Any] | None = None) -> None:
+        """Change some keys for the tasks to come."""
+        self._course.require_idle()
+        self._course.change(method or {}, training or {})
+
     @contextmanager
     def constrained(self, task: Task) -> Iterator[Any]:
         """Learn a task in a loop of your own. Build the optimiser inside the block, from the model that it yields.
@@ -129,10 +155,10 @@ class Learner:
         require(not any(row.media for row in rows), "`encode` takes text rows; give media to `learner.processor`")
         return [
             {
-                "input_ids": list(row.tokens),
-                "attention_mask": [1] * (row.length + 1),
+                "input_ids": [*row.tokens, *row.closing],
+                "attention_mask": [1] * (len(row.tokens) + len(row.closing)),
                 "labels": [
-                    token if is_trained else -100 for token, is_trained in zip(row.tokens, row.trained, strict=True)
+                    token if weight else -100 for token, weight in zip_longest(row.tokens + row.closing, row.trained)
                 ],
             }
             for row in rows
@@ -159,11 +185,11 @@ class Learner:
 
             write_run_report(self._course.run)
 
-    def export(self, folder: str | Path) -> None:
-        """A plain checkpoint with its processor."""
-        self._course.require_idle()
-        self._course.method.require_mergeable()
-        export_model(self._course.backbone, Path(folder))
+    def export(
+        self, folder: str | Path, *, lora: bool = False, rank: int | None = None, dtype: str | None = None
+    ) -> None:
+        """A plain checkpoint with its processor, or with `lora` a PEFT adapter for the base model."""
+        ship(self._course, Path(folder), lora=lora, rank=rank, dtype=dtype)
 
 
 def _setup(

@@ -25,11 +25,13 @@ from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.evaluation import summed_loss
 from parsp_mm.protection.updates import Update, seeded
 from parsp_mm.scratch import Scratch
-from parsp_mm.training.frozen_layers import FrozenLayers
+from parsp_mm.training.corrections import LONGEST_LABEL
+from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
 STEPS_PER_READ = 8
+EPOCHS = 3
 
 Objective = Callable[[Backbone, Batch], Tensor]
 """A batch's loss, summed over its targets."""
@@ -37,7 +39,8 @@ Objective = Callable[[Backbone, Batch], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    epochs: int = 3
+    epochs: int | None = None
+    """None: three, or as many more as a small task needs for the method's least number of steps."""
     batch_size: int = 8
     gradient_accumulation: int = 1
     gradient_checkpointing: bool = False
@@ -51,6 +54,8 @@ class Training:
     """Epochs without a lower validation loss before training stops."""
     rows_per_medium: int = 1
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
+    undo_depth: int = 2
+    """For how many of the last tasks the memory is kept as it was before them."""
     log_with: Literal["tensorboard", "wandb"] | None = None
 
     def __post_init__(self) -> None:
@@ -58,6 +63,7 @@ class Training:
             self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
         )
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
+        require(self.undo_depth >= 0, f"undo_depth must not be negative, not {self.undo_depth}")
         require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
 
 
@@ -90,9 +96,15 @@ def _autocast(backbone: Backbone) -> torch.autocast:
     return torch.autocast(backbone.device.type, torch.bfloat16, enabled=backbone.dtype == torch.bfloat16)
 
 
-def answer_loss(backbone: Backbone, batch: Batch) -> Tensor:
+def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0) -> Tensor:
+    """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
     logits = backbone.logits(batch.inputs, batch.answer_positions)
-    return cross_entropy(logits, sent(batch.targets, logits.device), reduction="sum")
+    if margin:
+        owed = [-margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
+        targets, handicaps = (sent(one[:, None], logits.device) for one in (batch.targets, torch.tensor(owed).float()))
+        logits = logits.scatter_add(1, targets, handicaps)
+    losses = cross_entropy(logits, sent(batch.targets, logits.device), reduction="none")
+    return (losses * sent(batch.weights, logits.device)).sum()
 
 
 class _Objective(nn.Module):
@@ -125,14 +137,19 @@ class TaskTrainer:
     def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
         """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
         settings = self.settings
-        steps = self._plan(rows)
-        steps_per_epoch = len(steps) // settings.epochs
+        steps_per_epoch = math.ceil(len(rows) / (settings.batch_size * settings.gradient_accumulation))
+        epochs = settings.epochs or max(EPOCHS, math.ceil(self.method.least_steps / steps_per_epoch))
+        steps = self._plan(rows, epochs)
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
-        optimiser = kind(parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True)
+        optimiser = self.update.optimiser(parameters, self.lr) or kind(
+            parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True
+        )
         history, best = resume_snapshot(self.scratch, optimiser)
         frozen = FrozenLayers(self.backbone)
-        if settings.epochs > 1:
-            frozen = FrozenLayers.below(self.backbone, parameters, [*rows, *self.reservoir])
+        if epochs > 1 and self.backbone.shortcut is nullcontext:
+            frozen = FrozenLayers.below(
+                self.backbone, count_frozen(self.backbone, parameters), [*rows, *self.reservoir]
+            )
         if settings.gradient_checkpointing:
             self.backbone.model.activation_checkpointing_enable()
             # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
@@ -173,10 +190,10 @@ class TaskTrainer:
             history.losses.append(loss)
         unread.clear()
 
-    def _plan(self, rows: Sequence[Encoded]) -> list[list[Encoded]]:
+    def _plan(self, rows: Sequence[Encoded], epochs: int) -> list[list[Encoded]]:
         size = self.settings.batch_size * self.settings.gradient_accumulation
         steps = []
-        for epoch in range(self.settings.epochs):
+        for epoch in range(epochs):
             order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
             order = _in_runs(order, self.settings.rows_per_medium, derive_seed(self.seed, "runs", epoch))
             steps += [order[start : start + size] for start in range(0, len(order), size)]

@@ -1,5 +1,6 @@
 """Score the tasks and anchors that a run knows, and enter the scores in its record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,8 @@ from parsp_mm.model.evaluation import mean_score, score_rows
 from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Entry
+from parsp_mm.store.record import Entry, Learned
+from parsp_mm.training.corrections import without_contradicted
 from parsp_mm.training.workspace import Workspace
 
 Scored = list[dict[str, Any]]
@@ -25,18 +27,25 @@ class Scorer:
     known: dict[str, Task] = field(default_factory=dict)
     """Tasks whose rows are at hand. The others are read again from where the record says they were."""
 
-    def score(self, task: Task, workspace: Workspace, scratch: Scratch) -> Scored:
+    def score(self, task: Task, workspace: Workspace, scratch: Scratch, corrections: Sequence[Learned] = ()) -> Scored:
         require(bool(task.rows("test")), f"task '{task.name}' has no test rows")
         rows = workspace.encode(self.backbone, task, "test")
         self.backbone.prepare(rows)
-        scored = score_rows(self.backbone, task, rows, scratch)
-        notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric})")
+        scored = without_contradicted(score_rows(self.backbone, task, rows, scratch), corrections)
+        apart = sum("contradicted" in row for row in scored)
+        note = f"; {apart} rows that a correction overrules are counted apart" if apart else ""
+        notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric}){note}")
         return scored
 
     def score_again(self, entries: list[Entry], workspace: Workspace, scratch: Scratch) -> dict[str, Scored | None]:
         """None for a task whose test rows are gone or changed: a score on other rows would not be comparable."""
         found = {entry.name: self._find(entry) for entry in entries if "test" in entry.digests}
-        return {name: self.score(task, workspace, scratch) if task else None for name, task in found.items()}
+        corrections = [entry for entry in entries if isinstance(entry, Learned) and entry.overrules]
+        corrections += [task for task in self.run.record.tasks if task.overrules]
+        later = {entry.name: [one for one in corrections if one.stage > entry.stage] for entry in entries}
+        return {
+            name: self.score(task, workspace, scratch, later[name]) if task else None for name, task in found.items()
+        }
 
     def enter(self, stage: int, name: str, scored: Scored | None) -> None:
         record = self.run.record
@@ -50,7 +59,7 @@ class Scorer:
         try:
             task = self.known.get(entry.name) or Task(**entry.settings)
             require(task.test is not None, "its test rows were given in memory")
-            require(entry.has_rows_of(task, "test"), f"{task.test} has changed")
+            require(task.digest("test") == entry.digests["test"], f"{task.test} has changed")
             require(metrics.get(task.metric).version == entry.metric_version, f"the metric {task.metric} has changed")
         except ParspError as error:
             notice(f"  {entry.name} is not scored: {error}")

@@ -3,6 +3,7 @@
 import math
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,23 +11,36 @@ from torch import Tensor
 from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.data.task import Task
-from parsp_mm.errors import require
+from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest, fingerprint, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
+from parsp_mm.model.evaluation import mean_score
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, to_tensors
 from parsp_mm.protection.head_update import WithHeads
+from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, versions
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
+from parsp_mm.training.corrections import given_and_wanted, overruled, why_not_learned
 from parsp_mm.training.course import Course
-from parsp_mm.training.loop import TaskTrainer, Training
+from parsp_mm.training.frozen_layers import FrozenLayers
+from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
+DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
+
+
+def require_answers_alone(task: Task) -> None:
+    if row := next((row for row in task.rows("train") if row.rejected), None):
+        raise ParspError(
+            f"{row.origin}: preferences need a trainer of your own, such as TRL's DPOTrainer (docs/trainers.md). "
+            "To train on the chosen answers alone, set ignore_columns: [rejected]."
+        )
 
 
 class Session:
@@ -41,13 +55,20 @@ class Session:
         self.lr: float | None = None
         self.history = History()
         self._description = course.describe(task)
+        course.mend_memory()
         course.protect_something()
+        course.note_base_answers()
         notice(f"Task {course.stage + 1}: {task.name}")
         self.scratch = course.workspace.work.within(
             course.fingerprint, course.record.setup, course.remembered(), self._description
         )
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
+        self._overrules = overruled(self._answers()) if task.corrects else {}
+        count = course.method.frozen_layers(self.backbone)
+        self._frozen = FrozenLayers.below(self.backbone, count, course.encode(task, "train"))
         with ExitStack() as undo:
+            if self._frozen.count:
+                undo.enter_context(self._frozen.serving())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
             self.update = self._begin_update()
             checkpoints = Checkpoints(
@@ -68,6 +89,7 @@ class Session:
     def train(self) -> None:
         """In our own loop."""
         course, task, method = self.course, self.task, self.course.method
+        require_answers_alone(task)
         settings = Training(**course.record.setup.training)
         self.lr = task.lr or method.learning_rate(self.backbone)
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
@@ -83,6 +105,7 @@ class Session:
             scratch=self.scratch,
             logs=course.workspace.logs,
             reservoir=old if method.reservoir else (),
+            objective=partial(answer_loss, margin=method.label_margin),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
         self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
@@ -101,12 +124,23 @@ class Session:
         with merged(weights, deltas), self._with_heads(heads, keep=True):
             entry = self._entry(norm)
             scratch = course.workspace.work.within(entry.fingerprint, entry)
-            memory = course.remember(task, scratch)
+            with self._frozen.serving():
+                memory = course.remember(task, scratch)
+            if isinstance(memory, Moments):
+                names = [one.name for one in course.remembered()]
+                entry.disturbance = dict(zip(names, memory.disturbance(deltas), strict=False))
             course.scorer.known[task.name] = task
             earlier = course.record.tasks if self._scoring == "all" else []
             anchors = [] if self._scoring == "minimal" else course.record.anchors
             with course.method.answering(self.backbone, kept_apart):
                 scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch)
+                entry.drift = course.drift()
+                # Answering takes a pass, which a task that scores well has no need of.
+                own = scored.get(task.name)
+                if (not own or entry.is_loss or mean_score(own) < DOUBTFUL_SCORE) and (
+                    finding := why_not_learned(course.run, given_and_wanted(self.backbone, task), task)
+                ):
+                    notice(f"  Warning: {finding}")
         course.record.tasks.append(entry)
         course.record.scores.append({})
         course.record.predictions.append({})
@@ -122,6 +156,10 @@ class Session:
             keep_in_reservoir(course.run, task.rows("train"), course.method.reservoir, course.seed(task, "replay"))
         course.keep(task, entry, memory)
 
+    def _answers(self) -> list[tuple[str, str]]:
+        with self.course.answering():
+            return given_and_wanted(self.backbone, self.task)
+
     def _begin_update(self) -> Update:
         course = self.course
         lesson = Lesson(
@@ -134,6 +172,7 @@ class Session:
                 from_tensors(course.run.tensors(update_file(at + 1))) for at in range(course.stage)
             ),
             kept_apart=course.kept_apart(),
+            corrects=self.task.corrects,
         )
         update = course.method.begin(lesson)
         if heads := self.backbone.task_heads:
@@ -156,6 +195,9 @@ class Session:
         return Learned(
             **self._description,
             fingerprint=fingerprint(self.backbone.model),
+            overrules=self._overrules,
+            max_tokens=setup.max_tokens,
+            stage=self.course.stage + 1,
             method=dict(setup.method),
             training=dict(setup.training) if self.lr else None,
             constrained=self.course.record.memory is not None,

@@ -25,13 +25,16 @@ class Workspace:
 
     def encode(self, backbone: Backbone, task: Task, split: str) -> list[Encoded]:
         classes = task.answer_classes if backbone.task_heads else ()
-        key = digest(backbone.encoding_key, task.digest(split), task.max_text_tokens, task.cut, classes)
+        is_test = split == "test"
+        key = digest(backbone.encoding_key, task.digest(split), task.max_text_tokens, task.cut, classes, is_test)
         if key not in self.encoded:
-            examples = [replace(row, choices=classes) for row in task.rows(split)] if classes else task.rows(split)
-            rows = [backbone.encode(example, task.max_text_tokens, task.cut) for example in examples]
+            examples = task.questions if is_test else task.rows(split)
+            examples = [replace(row, choices=classes) for row in examples] if classes else examples
+            rows = [row for example in examples for row in backbone.windows(example, task.max_text_tokens, task.cut)]
             if cut := sum(row.was_cut for row in rows):
-                notice(
-                    f"{task.name}: {cut} of {len(rows)} {split} prompts are over their limit and lose their {task.cut}"
-                )
+                lost = "earliest turns" if any(example.messages for example in examples) else task.cut
+                notice(f"{task.name}: {cut} of {len(rows)} {split} prompts are over their limit and lose their {lost}")
+            if divided := sum(row.window == 1 for row in rows):
+                notice(f"{task.name}: {divided} long {split} rows are divided into windows, and lose no target")
             self.encoded[key] = rows
         return self.encoded[key]

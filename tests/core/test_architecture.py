@@ -56,7 +56,7 @@ def test_reading_data_does_not_import_torch(config):
 def test_the_learner_runs_without_the_packages_at_the_edges(model_folder, tmp_path):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["datasets", "pydantic", "bs4", "matplotlib", "pyarrow", "soundfile", "PIL"]))
+sys.modules.update(dict.fromkeys(["datasets", "pydantic", "chardet", "matplotlib", "pyarrow", "soundfile", "PIL"]))
 from parsp_mm import Example, Learner, Task
 learner = Learner.from_pretrained({str(model_folder)!r})
 learner.learn(Task("t", [Example("red", "warm")], [Example("blue", "cold")]))

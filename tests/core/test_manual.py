@@ -1,12 +1,15 @@
 """The manual's examples run, and its reference names every key."""
 
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
 
+import tiny
 import tiny_media
 from parsp_mm import Task, check_adapter, registry
 from parsp_mm.eval.probe import Probe, plan_probe
+from parsp_mm.store.audit import audit_run
 from parsp_mm.studies.config import Config, Join
 from parsp_mm.studies.grid import Grid, plan_runs
 from parsp_mm.training.loop import Training
@@ -27,9 +30,24 @@ def test_the_python_examples_run(model_folder, tmp_path, monkeypatch, no_figures
     Path("arrows.txt").write_text("red -> warm\nblue -> cold\n")
     code = "\n".join(blocks("python.md", "python")).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder))
     exec(code, found := {"__name__": "__main__"})
-    assert found["learner"].results["tasks"] == ["tickets", "orders"]
+    assert found["learner"].results["tasks"] == ["tickets"]
     assert "Answer lengths" in Path("runs/other/report.html").read_text()
     assert Path("support-model/model.safetensors").exists()
+
+
+def test_the_script_for_trl_runs(model_folder, tmp_path, monkeypatch, capsys, no_figures):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PARSP_DATA", str(tmp_path))
+    pairs = [[word, f"is_{word}"] for name in ("colours", "animals") for word in tiny.WORDS[name]]
+    Path("text/clinc150").mkdir(parents=True)
+    Path("text/clinc150/data_full.json").write_text(json.dumps({"train": pairs, "test": pairs}))
+    exec(
+        blocks("trainers.md", "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder)),
+        found := {},
+    )
+    scores = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines() if line.startswith("intents-")]
+    assert scores == found["learner"].results["matrix"][-1]
+    assert audit_run("runs/intents").failures == []
 
 
 def test_the_config_examples_are_valid(tmp_path):
@@ -61,5 +79,6 @@ def test_the_reference_names_every_key():
         key.name
         for kind in (Config, Task, Training, Grid, Join, Probe, *registry.methods.entries().values())
         for key in fields(kind)
+        if key.repr
     }
     assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", reference)] == []

@@ -53,7 +53,7 @@ FAULTS = {
     "blank.csv": (CSV + "a,", "line 8: the answer is empty"),
     "header.csv": ("prompt,answer\n", "no rows"),
     "media.csv": ("prompt,answer,image\na,b,gone.png", "line 2: the image .*gone.png does not exist"),
-    "chat.jsonl": (json.dumps({"messages": CHATS[0]["messages"] * 2}), "one user turn and one assistant turn"),
+    "chat.jsonl": (json.dumps({"messages": CHATS[0]["messages"][:1]}), "no turn of the assistant"),
     "broken.parquet": ("text", "not a readable Parquet file"),
     "sheet.xlsx": ("text", "cannot tell the format"),
 }

@@ -81,3 +81,23 @@ def sound_file(samples: NDArray[np.floating], rate: int) -> Path:
     content = io.BytesIO()
     soundfile.write(content, samples.clip(-1, 1), rate, "PCM_16", format="WAV")
     return as_file(content.getvalue())
+
+
+def stretch_file(path: str | Path, start: float, seconds: float | None) -> Path:
+    """Part of a recording, which as a whole may be longer than a clip may be."""
+    import soundfile
+
+    try:
+        with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as file:
+            rate, length = file.samplerate, file.frames / file.samplerate
+            seconds = length - start if seconds is None else seconds
+            # Manifests round their durations.
+            is_inside = start >= 0 and seconds > 0 and start + seconds <= length + SHORTEST_SECONDS
+            require(is_inside, f"{path} lasts {length:g} s, so it has no stretch of {seconds:g} s from {start:g} s")
+            if start == 0 and seconds >= length - 0.01:
+                return Path(path)
+            require(seconds <= MAX_SECONDS, f"the stretch of {path} is longer than {MAX_SECONDS} s; split it")
+            file.seek(min(round(start * rate), file.frames))
+            return sound_file(file.read(round(seconds * rate), dtype="float32", always_2d=True).mean(axis=1), rate)
+    except soundfile.LibsndfileError as error:
+        raise ParspError(f"{path} is damaged, or not in a format that soundfile reads: {error.error_string}") from error

@@ -35,6 +35,7 @@ class Data(Method):
 
     reference_lr = 1e-3
     lr_exponent = 0.4
+    fixed_keys = ("low_rank", "high_rank")
     unmergeable = "how much its branches add depends on each input"
 
     def __post_init__(self) -> None:

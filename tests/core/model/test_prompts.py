@@ -2,13 +2,13 @@ import pytest
 
 import tiny
 from parsp_mm import Example, ParspError
-from parsp_mm.model.prompts import Prompter
+from parsp_mm.model.prompts import Prompter, Prompting
 
 LONG = "colours " + "the " * 300 + "ship"
 
 
 def prompter(limit=64, system=None, **tokenizer):
-    return Prompter(tiny.tokenizer(**tokenizer), 0, system, limit)
+    return Prompter(tiny.tokenizer(**tokenizer), 0, Prompting(system=system), limit)
 
 
 def texts(of, row):
@@ -48,7 +48,7 @@ def test_a_text_can_lose_its_end_instead():
 
 def test_an_answer_that_does_not_fit_is_refused_with_its_row():
     with pytest.raises(ParspError, match=r"rows.csv, line 7: .*max_tokens"):
-        prompter().encode(Example("red", LONG, origin="rows.csv, line 7"), None, "middle")
+        tiny.adapter().encode(Example("red", LONG, origin="rows.csv, line 7"))
 
 
 def test_a_text_adapter_refuses_media():

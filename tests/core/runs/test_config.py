@@ -58,7 +58,7 @@ def test_a_mistake_is_one_message_before_the_weights_load(parsp, config, tmp_pat
         ("method.lr=0.5", "method.lr was 0.02 and is now 0.5"),
         ("method.name=lora", "method.name was 'parsp' and is now 'lora'. Choose"),
         ("tasks.0.train=sizes.jsonl", "the rows of tasks.0.train have changed"),
-        ("anchors=[]", "anchors had 1 entries and now has 0"),
+        ("anchors=[]", "the anchors so far were general, and are now none"),
     ],
 )
 def test_a_folder_from_another_config_is_named(parsp, config, run_copy, no_weights, assignment, message):

@@ -1,0 +1,86 @@
+"""Data sets with many small tasks, and articles with probes of their facts."""
+
+import random
+import string
+from pathlib import Path
+
+from parsp_mm import Example, Source, register_format
+from parsp_mm.errors import require
+
+from .layouts import expecting, json_value, visible_files
+
+NAME_INTENT = "Name the intent of this request."
+PROBES = ("mem", "gen", "hard_gen")
+SYMBOLS = string.ascii_letters + string.digits
+
+
+def _number(source: Source, option: str, default: int) -> int:
+    with expecting(source.location, f"a whole number for the option {option}"):
+        return int(source.options.get(option, default))
+
+
+@register_format("clinc")
+def read_clinc(source: Source) -> list[Example]:
+    """One task of a stream: the `task`-th group of `intents`, in a seeded order, with `rows` requests each."""
+    source.check(options=["task", "intents", "rows", "seed", "domains"], parts=["train", "val", "test"])
+    path, part = Path(source.location), source.part or "train"
+    with expecting(path, "CLINC150's data_full.json, with domains.json beside it"):
+        pairs = [(str(text), str(intent)) for text, intent in json_value(path)[part]]
+        intents = sorted({intent for _, intent in pairs})
+        if domains := source.options.get("domains"):
+            intents = sorted(intent for name in domains for intent in json_value(path.with_name("domains.json"))[name])
+    random.Random(_number(source, "seed", 0)).shuffle(intents)
+    count, task = _number(source, "intents", len(intents)), _number(source, "task", 1)
+    require(0 < task * count <= len(intents), f"{path}: {len(intents)} intents do not make {task} tasks of {count}")
+    examples = []
+    for intent in intents[(task - 1) * count : task * count]:
+        texts = [text for text, own in pairs if own == intent]
+        random.Random(intent).shuffle(texts)
+        some = texts[: _number(source, "rows", len(texts))]
+        examples += [Example(text, intent.replace("_", " "), instruction=NAME_INTENT) for text in some]
+    return examples
+
+
+@register_format("superni")
+def read_superni(source: Source) -> list[Example]:
+    """A task's file, or the `task`-th file of a folder."""
+    source.check(options=["task"])
+    if (path := Path(source.location)).is_dir():
+        files, task = visible_files(path, "task*.json"), _number(source, "task", 1)
+        require(0 < task <= len(files), f"{path} has {len(files)} tasks, and no task {task}")
+        path = files[task - 1]
+    with expecting(path, "a Definition and Instances"):
+        content = json_value(path)
+        definition = " ".join(content["Definition"]).strip()
+        return [
+            Example(row["input"].strip(), answers[0], answers=answers, instruction=definition)
+            for row in content["Instances"]
+            if (answers := [text.strip() for text in row["output"]])
+        ]
+
+
+@register_format("symbol-pairs")
+def draw_symbol_pairs(source: Source) -> list[Example]:
+    """Random keys of six characters with values of four. There is no file; `task` seeds them."""
+    source.check(options=["task", "rows"])
+    generator = random.Random(f"symbols {_number(source, 'task', 1)}")
+    pairs = [["".join(generator.choices(SYMBOLS, k=k)) for k in (6, 4)] for _ in range(_number(source, "rows", 8))]
+    return [Example(f"What is the value of {key}?", value) for key, value in pairs]
+
+
+@register_format("fictional-knowledge")
+def read_fictional_knowledge(source: Source) -> list[Example]:
+    """The first `articles` as documents; as `#mem`, `#gen` or `#hard_gen`, their cloze probes."""
+    source.check(options=["articles"], parts=["train", *PROBES])
+    with expecting(source.location, "a list of articles with their probes"):
+        articles = json_value(Path(source.location))
+        articles = articles[: _number(source, "articles", len(articles))]
+        if source.part not in PROBES:
+            return [
+                Example(text=text) for one in articles for text in (one["train_context"], *one.get("paraphrases", ()))
+            ]
+        return [
+            Example(text=text, answer=answer)
+            for one in articles
+            for text, answer in zip(one[f"{source.part}_input"], one[f"{source.part}_target"], strict=True)
+        ]

@@ -1,0 +1,91 @@
+"""What a model writes by itself. It stands for the general ability that no data set at hand covers."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import resources
+
+import torch
+
+from parsp_mm.console import progress
+from parsp_mm.data.examples import Example
+from parsp_mm.errors import ParspError
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.decoding import decode_plainly
+from parsp_mm.model.packing import TokenTree, tree_attention
+from parsp_mm.model.templates import ANSWER, Tokens
+
+REQUESTS, REQUEST_TOKENS, ANSWER_TOKENS = 96, 28, 48
+ROWS_AT_ONCE, CANDIDATES = 48, 50
+
+
+def packaged_prompts(name: str) -> list[Example]:
+    entries = json.loads(resources.files(__package__).joinpath(f"{name}_prompts.json").read_text("utf-8"))
+    return [Example(entry) if isinstance(entry, str) else Example(*entry) for entry in entries]
+
+
+def fitting(backbone: Backbone, examples: Sequence[Example], room: int = 0) -> list[tuple[Example, Encoded]]:
+    found = []
+    for example in examples:
+        with suppress(ParspError):
+            if (row := backbone.encode(example)).length + room <= backbone.prompter.limit:
+                found.append((example, row))
+    return found
+
+
+def own_conversations(backbone: Backbone) -> list[Example]:
+    """Given only the opening of a user's turn, a chat model writes a request. It then answers these and ours."""
+    prompter, generator = backbone.prompter, torch.Generator().manual_seed(0)
+    requests = [example.prompt for example in packaged_prompts("general")]
+    opening = prompter.tokens(prompter.render(Example(ANSWER)).partition(ANSWER)[0].rstrip(" "))
+    if prompter.template and opening and len(opening) + REQUEST_TOKENS < prompter.limit:
+        for tokens in continued(backbone, [opening] * REQUESTS, REQUEST_TOKENS, generator):
+            text = prompter.tokenizer.decode(tokens, skip_special_tokens=True)
+            requests.append(re.sub(r"(?s)(.{20,}[.?!:]).*", r"\1", text).strip())
+    asked = fitting(backbone, [Example(text) for text in dict.fromkeys(requests) if text], ANSWER_TOKENS)
+    answers = continued(backbone, [row.prompt for _, row in asked], ANSWER_TOKENS, generator)
+    texts = (prompter.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers)
+    written = [Example(example.prompt, text) for (example, _), text in zip(asked, texts, strict=True) if text]
+    return [example for example, _ in fitting(backbone, written or packaged_prompts("general"))]
+
+
+@torch.no_grad()
+def continued(
+    backbone: Backbone, prompts: Sequence[Tokens], limit: int, generator: torch.Generator | None = None
+) -> list[list[int]]:
+    """Sampled, or without a generator greedy. Without the token that ends them."""
+    written: list[list[int]] = []
+    for start in progress(range(0, len(prompts), ROWS_AT_ONCE), "writing"):
+        some = prompts[start : start + ROWS_AT_ONCE]
+        if backbone.can_share(max(map(len, some)) + limit):
+            written += _through_tree(backbone, some, limit, generator)
+            continue
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(start)
+            written += decode_plainly(backbone, [Encoded.of(one, (0,)) for one in some], limit, sample=bool(generator))
+    return written
+
+
+def _through_tree(
+    backbone: Backbone, prompts: Sequence[Tokens], limit: int, generator: torch.Generator | None
+) -> list[list[int]]:
+    tree, rows = TokenTree(backbone.device, past={}), [Encoded.of(prompt, (0,)) for prompt in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
+    going = list(range(len(prompts)))
+    with tree_attention(backbone.config):
+        for _ in range(limit):
+            inputs, places = tree.grow([(*prompts[at], *written[at]) for at in going])
+            inputs = backbone.embed(inputs, [rows[at] for at in going], places)
+            best = backbone.logits(inputs, torch.stack([own[-1] for own in places])).topk(
+                CANDIDATES if generator else 1
+            )
+            drawn = torch.multinomial(best.values.softmax(dim=1).cpu(), 1, generator=generator or torch.Generator())
+            chosen = dict(zip(going, best.indices.cpu().gather(1, drawn).flatten().tolist(), strict=True))
+            going = [at for at in going if chosen[at] not in backbone.prompter.stop_tokens]
+            for at in going:
+                written[at].append(chosen[at])
+            if not going:
+                break
+    return written

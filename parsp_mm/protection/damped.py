@@ -1,0 +1,97 @@
+"""The damped update: no direction is forbidden, and each costs what earlier tasks have put into it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm.console import notice
+from parsp_mm.model.blocks import Slice
+from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.layers import ConstrainedLayer
+from parsp_mm.protection.moments import Directions, Moments
+from parsp_mm.protection.updates import ConstrainedUpdate
+
+MOMENTUM = 0.8
+# A direction learns as fast as its gain, up to about this.
+GAIN_CAP = 10.0
+# Of the change's effect on the task's own answers. The rest is mostly noise, and would take most of the file.
+KEPT_EFFECT = 0.99
+
+
+class DampedLayer(ConstrainedLayer):
+    """`delta = B V`. `V` is fixed, and scaled so that a step along any of it disturbs the old tasks about alike."""
+
+    vectors: Tensor
+    old_shares: Tensor
+
+    def __init__(self, part: Slice, directions: Directions, scale: float, unit: float) -> None:
+        """An entry of `free` counts as `unit` lengths of the residual stream."""
+        super().__init__(part, (part.matrix.rows, len(directions.gains)))
+        self._unit, old_shares = unit, 1 / (1 + directions.gains / GAIN_CAP)
+        self._effects = (directions.gains * old_shares).sqrt()
+        self.register_buffer("old_shares", old_shares, persistent=False)
+        self.register_buffer(
+            "vectors", directions.vectors * old_shares.sqrt()[:, None] * scale * unit, persistent=False
+        )
+
+    def added(self, inputs: Tensor) -> Tensor:
+        # In fp32: the vectors cancel what tasks have in common, which is most of an input.
+        with torch.autocast(self.free.device.type, enabled=False):
+            return (inputs.float() @ self.vectors.T @ self.free.T).to(inputs.dtype)
+
+    def cost(self) -> Tensor:
+        """The squared change on all that is remembered."""
+        return (self.free.square() * self.old_shares).sum() * self._unit**2
+
+    def delta(self) -> Delta:
+        free, vectors = self.free.detach().cpu(), self.vectors.cpu()
+        if not free.isfinite().all():
+            return Delta(left=free, values=vectors, columns=self.part.index)
+        left, values, _ = torch.linalg.svd(free * self._effects, full_matrices=False)
+        effects = values.square()
+        left = left[:, : int((effects.cumsum(0) < KEPT_EFFECT * effects.sum()).sum()) + 1].contiguous()
+        return Delta(left=left, values=left.T @ free @ vectors, columns=self.part.index)
+
+
+class DampedUpdate(ConstrainedUpdate):
+    layers: Sequence[DampedLayer]
+
+    def __init__(self, layers: Sequence[DampedLayer], memory: Moments, stiffness: float, limit: float) -> None:
+        super().__init__(layers)
+        self._memory, self._stiffness, self._limit = memory, stiffness, limit
+
+    def penalty(self) -> Tensor:
+        costs = [layer.cost() for layer in self.layers]
+        return self._stiffness * torch.stack([cost.to(costs[0].device) for cost in costs]).sum()
+
+    def optimiser(self, parameters: Sequence[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        return EvenSteps(parameters, {"lr": lr})
+
+    def deltas(self) -> dict[str, Delta]:
+        """Whatever trained them, they are scaled down to the limit."""
+        deltas = super().deltas()
+        if (worst := max(self._memory.disturbance(deltas), default=0.0)) <= self._limit:
+            return deltas
+        share = self._limit / worst
+        notice(f"  The update would disturb an earlier task by {worst:.3f}, so it is cut to {share:.0%} of its size.")
+        return {key: replace(delta, values=delta.values * share) for key, delta in deltas.items()}
+
+
+class EvenSteps(torch.optim.Optimizer):
+    """Momentum on gradients of one length. Adam would move as far along a useless direction as along a useful one."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        moving = [(one, one.grad) for one in group["params"] if one.grad is not None]
+        norm = nn.utils.get_total_norm([gradient for _, gradient in moving]).clamp(min=1e-30)
+        length = group["lr"] * math.sqrt(sum(one.numel() for one, _ in moving))
+        for one, gradient in moving:
+            state = self.state[one]
+            state["step"] = state.get("step", torch.zeros(())) + 1
+            state["mean"] = state.get("mean", torch.zeros_like(one)).lerp(gradient / norm.to(one.device), 1 - MOMENTUM)
+            one.sub_(state["mean"], alpha=length / (1 - MOMENTUM ** float(state["step"])))

@@ -1,0 +1,54 @@
+"""Drift: KL(base || taught) per token, over the base model's own answers to requests that nothing protects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from parsp_mm.data.examples import Example
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.own_text import continued, fitting
+
+ANSWER_TOKENS = 48
+# The other tokens count as one, so that a run need not keep the base model to be compared with it.
+LIKELIEST = 128
+ROWS_PER_PASS = 8
+
+
+def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, Tensor]:
+    """All that `drift` needs of the base model."""
+    prompts = [row.prompt for _, row in fitting(backbone, requests, ANSWER_TOKENS)]
+    ended = ([*tokens, backbone.prompter.end_token] for tokens in continued(backbone, prompts, ANSWER_TOKENS))
+    rows = [Encoded.of(prompt, tokens[:ANSWER_TOKENS]) for prompt, tokens in zip(prompts, ended, strict=True)]
+    if not rows:
+        return {}
+    best = [chances.topk(min(LIKELIEST, chances.shape[1] - 1)) for chances in _log_chances(backbone, rows)]
+    return {
+        "tokens": torch.tensor([token for row in rows for token in row.tokens]),
+        "lengths": torch.tensor([(len(row.prompt), len(row.targets)) for row in rows]),
+        "likeliest": torch.cat([one.indices for one in best]).int(),
+        "log_chances": torch.cat([one.values for one in best]),
+    }
+
+
+def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
+    parts = [part.tolist() for part in base["tokens"].split(base["lengths"].flatten().tolist())]
+    rows = [Encoded.of(prompt, targets) for prompt, targets in zip(parts[::2], parts[1::2], strict=True)]
+    found, start = [], 0
+    for chances in _log_chances(backbone, rows):
+        found.append(chances.gather(1, base["likeliest"][start : start + len(chances)].long()))
+        start += len(chances)
+    before, after = (_with_rest(one.double()) for one in (base["log_chances"], torch.cat(found)))
+    return max(0.0, float((before.exp() * (before - after)).sum(dim=1).mean()))
+
+
+def _with_rest(log_chances: Tensor) -> Tensor:
+    return torch.cat([log_chances, (1 - log_chances.exp().sum(dim=1, keepdim=True)).clamp(min=1e-7).log()], dim=1)
+
+
+def _log_chances(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[Tensor]:
+    for start in range(0, len(rows), ROWS_PER_PASS):
+        with torch.no_grad(), backbone.batch(rows[start : start + ROWS_PER_PASS]) as batch:
+            logits = backbone.logits(batch.inputs, batch.answer_positions)
+        yield logits.log_softmax(dim=1).cpu()

@@ -1,0 +1,185 @@
+"""The damped projection's memory: for each upper layer, the weighted second moment of what its neurons did."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from parsp_mm import ranks
+from parsp_mm.console import progress
+from parsp_mm.errors import require
+from parsp_mm.hashing import derive_seed, sample
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.blocks import Block
+from parsp_mm.model.tracing import Trace
+from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.memory import Memory
+
+# A moment is square in its width.
+MOST_CHANNELS = 4096
+SKETCHES = 8
+
+ENERGY = {"deciding": 3.0, "answer": 2.0, "prompt": 0.5, "shared": 2.0}
+"""Of one task, by kind of position: where answers part ways, the rest of them, prompts, and their common start."""
+GENERAL_ENERGY = {"deciding": 1.0, "answer": 6.0, "prompt": 1.0, "shared": 30.0}
+# The energy that every direction has between them, for what no sample has shown.
+RIDGE = 0.15
+
+
+def upper_blocks(backbone: Backbone, share: float) -> list[Block]:
+    """The FFN of each upper layer, or its attention where it offers no neurons."""
+    layouts = [layout for layout in backbone.layouts if layout.blocks]
+    return [layout.blocks[-1] for layout in layouts[-max(1, round(share * len(layouts))) :]]
+
+
+def units_of(block: Block) -> list[int]:
+    count = min(block.units, max(1, MOST_CHANNELS // block.unit_width))
+    return [unit * block.units // count for unit in range(count)]
+
+
+def kinds_of_positions(rows: Sequence[Encoded]) -> list[list[str]]:
+    columns = zip(*(row.prompt[:-1] for row in rows), strict=False)
+    common = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns))) if len(rows) > 1 else 1
+    begun = Counter(row.targets[:length] for row in rows for length in range(min(len(row.targets), 32) + 1))
+    kinds = []
+    for row in rows:
+        own = ["shared" if at < common else "prompt" for at in range(row.length)]
+        for number, at in enumerate(row.predicting):
+            parts_ways = number < 32 and begun[row.targets[: number + 1]] < 0.9 * begun[row.targets[:number]]
+            own[at] = "deciding" if parts_ways or not row.trained[at] else "answer"
+        kinds.append(own)
+    return kinds
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A block's channels at sampled positions, each scaled to unit length."""
+
+    keys: dict[str, Tensor]
+    """By kind of position."""
+    scale: float
+    """A change of this size in the weights adds a vector as long as the residual stream is."""
+
+    def weighted(self, energy: Mapping[str, float]) -> Tensor:
+        return torch.cat(
+            [keys * math.sqrt(energy[kind] / len(keys)) for kind, keys in self.keys.items() if kind in energy]
+        )
+
+
+def observe(
+    backbone: Backbone, blocks: Sequence[Block], rows: Sequence[Encoded], positions: int | None, seed: int
+) -> dict[Block, Activity]:
+    """At most `positions` of each kind."""
+    places: dict[str, list[tuple[int, int]]] = {}
+    for index, kinds in enumerate(kinds_of_positions(rows)):
+        for at, kind in enumerate(kinds):
+            if kind != "shared" or index == 0:
+                places.setdefault(kind, []).append((index, at))
+    wanted: list[dict[int, str]] = [{} for _ in rows]
+    for kind, some in places.items():
+        for index, at in some[:1] + random.Random(seed).sample(some[1:], min(len(some), positions or len(some)) - 1):
+            wanted[index][at] = kind
+    passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
+    order = [kind for group in passes for index in group for kind in wanted[index].values()]
+    found = Trace(len(order))
+    inputs = [module for block in blocks for module in (block.output.module, block.residual)]
+    outputs = [module for block in blocks if block.post_norm for module in (block.output.module, block.post_norm)]
+    for group in progress(passes, "observing"):
+        with backbone.batch([rows[index] for index in group]) as batch:
+            found.record(backbone, batch, batch.locate([list(wanted[index]) for index in group]), inputs, outputs)
+    members = {kind: torch.tensor([own == kind for own in order]) for kind in places}
+
+    def length(states: Tensor) -> float:
+        return max(float(states.norm(dim=1).median()), 1e-12)
+
+    activities = {}
+    for block in blocks:
+        keys = found.inputs.pop(block.output.module)[:, block.columns_of(units_of(block))]
+        require(bool(keys.isfinite().all()), f"the activations in layer {block.layer} are not finite; lower the rate")
+        gain = (
+            length(found.outputs[block.post_norm]) / length(found.outputs[block.output.module])
+            if block.post_norm
+            else 1
+        )
+        scale = length(found.inputs[block.residual]) / (length(keys) * gain * block.multiplier)
+        activities[block] = Activity({kind: normalize(keys[own], dim=1) for kind, own in members.items()}, scale)
+    return activities
+
+
+@dataclass(frozen=True)
+class Directions:
+    vectors: Tensor
+    """[rank, channels]"""
+    gains: Tensor
+    """For each, the new task's energy along it over the old tasks'."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments(Memory):
+    """An input's parts: `moment` [channels, channels], `scale`, and `sketch` [channels, tasks, sketches], which holds
+    random signed sums of each task's answer positions.
+    """
+
+    layer_share: float
+    is_general: bool = False
+    """Whether the rows to remember stand for all that the base model can do."""
+
+    def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
+        return replace(self, tensors=ranks.on_first(lambda: self._with(backbone, rows, seed)))
+
+    def _with(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
+        tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
+        # General text fills every direction, so it takes many more positions than there are channels.
+        positions = self.positions and self.positions * (8 if self.is_general else 1)
+        seen = observe(
+            backbone, upper_blocks(backbone, self.layer_share), sample(rows, self.rows, seed), positions, seed
+        )
+        for block, activity in seen.items():
+            source, keys = block.output.source, activity.weighted(energy)
+            answers = activity.weighted({kind: energy[kind] for kind in ("deciding", "answer")})
+            generator = torch.Generator().manual_seed(derive_seed(seed, source))
+            sketch = answers.T @ torch.randn(len(answers), SKETCHES, generator=generator).sign() / answers.norm()
+            earlier = self.tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
+            tensors[f"{source}.sketch"] = torch.cat([earlier, sketch[:, None]], dim=1)
+            tensors[f"{source}.moment"] = keys.T @ keys + self.tensors.get(f"{source}.moment", 0)
+            tensors[f"{source}.scale"] = self.tensors.get(f"{source}.scale", torch.tensor(activity.scale))
+        return tensors
+
+    def stored_bytes(self, widths: Collection[int]) -> int:
+        return round(self.layer_share * sum(4 * min(width, MOST_CHANNELS) ** 2 for width in widths))
+
+    def directions(self, source: str, activity: Activity, rank: int, seed: int) -> Directions:
+        """Where the task's answers are strongest against all that must not move: generalised eigenvectors.
+
+        The task's own prompts count as old. A change that they feel reaches every row that shares a word with them.
+        """
+        answers = activity.weighted({"deciding": ENERGY["deciding"], "answer": ENERGY["answer"]})
+        held = {"prompt": ENERGY["prompt"], "shared": len(activity.keys.get("shared", ()))}
+        prompts = activity.weighted(held) if held.keys() & activity.keys.keys() else answers[:0]
+        old = prompts.T @ prompts + self.tensors.get(f"{source}.moment", 0)
+        old.diagonal().add_(RIDGE / len(old))
+        root = torch.linalg.cholesky(old.double()).float()
+        whitened = torch.linalg.solve_triangular(root, answers.T, upper=False)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            left, values, _ = torch.svd_lowrank(whitened, min(rank + 16, *whitened.shape), niter=2)
+        vectors = torch.linalg.solve_triangular(root.T, left[:, :rank], upper=True).T
+        return Directions(vectors.contiguous(), values[:rank].square())
+
+    def disturbance(self, deltas: Mapping[str, Delta]) -> list[float]:
+        """For each task remembered, how far the deltas move the residual stream at its answers, against its length."""
+        moved = []
+        for key, delta in deltas.items():
+            source = key.rpartition(".")[0]
+            if (sketch := self.tensors.get(f"{source}.sketch")) is not None:
+                change = delta.dense() @ sketch.flatten(1) / self.tensors[f"{source}.scale"]
+                moved.append(change.unflatten(1, sketch.shape[1:]).square().sum(dim=0).mean(dim=1))
+        return torch.stack(moved).sum(dim=0).sqrt().tolist() if moved else []

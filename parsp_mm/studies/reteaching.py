@@ -1,0 +1,34 @@
+"""A stored run's stream as a config, to teach it again."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from parsp_mm.errors import require
+from parsp_mm.methods.method import make_method
+from parsp_mm.registry import split_file_reference
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.training.course import GENERAL_ANCHOR, OWN_ANCHOR
+
+
+def config_of(run: RunFolder) -> dict[str, Any]:
+    """Without what followed from the old base: its template, revision, type and default rate."""
+    record, setup = run.record, run.record.setup
+    for name in (setup.adapter, setup.method["name"]):
+        require(not split_file_reference(name), f"this run names Python code ({name}); write a config that names it")
+    anchors = [anchor for anchor in record.anchors if anchor.name not in (GENERAL_ANCHOR, OWN_ANCHOR)]
+    for entry in (*anchors, *record.tasks):
+        require(
+            all(entry.settings[split] for split in entry.digests), f"the rows of '{entry.name}' were given in memory"
+        )
+    old_base: Any = SimpleNamespace(size=record.base.size)
+    is_default = setup.method["lr"] == make_method(setup.method | {"lr": None}).learning_rate(old_base)
+    return {
+        **{
+            key: getattr(setup, key)
+            for key in ("model", "seed", "system", "max_tokens", "training", "template_options")
+        },
+        **{key: value for key, value in (record.config or {}).items() if key in ("zero_shot", "scoring", "dtype")},
+        "method": setup.method | ({"lr": None} if is_default else {}),
+        "anchors": [anchor.settings for anchor in anchors],
+        "tasks": [task.settings for task in record.tasks],
+    }

@@ -1,0 +1,69 @@
+"""What a correction overrules, and whether a task that was not learned needed to be one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from parsp_mm.data.task import Task
+from parsp_mm.hashing import sample
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.decoding import answer
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Learned
+
+ROWS_ASKED = 24
+# A longer answer is prose, where other words would be as right.
+LONGEST_LABEL = 16
+OVERRULED_SHARE = 0.2
+LEARNED_SHARE = 0.5
+
+
+def _plain(text: str | None) -> str:
+    return (text or "").strip().lower()
+
+
+def given_and_wanted(backbone: Backbone, task: Task) -> list[tuple[str, str]]:
+    """The model's answers to some training rows with short answers, beside the true ones."""
+    examples = [one for row in sample(task.rows("train"), ROWS_ASKED, 0) for one in row.questions() if one.answer]
+    asked = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
+    if backbone.task_heads or not (asked := [pair for pair in asked if len(pair[1].targets) <= LONGEST_LABEL]):
+        return []
+    texts = answer(backbone, [row for _, row in asked], LONGEST_LABEL)
+    return [
+        (_plain(backbone.read(one, text).text), _plain(one.answer)) for (one, _), text in zip(asked, texts, strict=True)
+    ]
+
+
+def overruled(answers: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+    """Each answer that the model often gives wrongly, with those that it is to give instead."""
+    wrong = Counter(given for given, wanted in answers if given != wanted)
+    return {
+        old: sorted({wanted for given, wanted in answers if given == old != wanted})
+        for old, count in wrong.items()
+        if count >= OVERRULED_SHARE * len(answers)
+    }
+
+
+def without_contradicted(rows: list[dict[str, Any]], corrections: Sequence[Learned]) -> list[dict[str, Any]]:
+    """An old row that is now answered as a correction asks gets no weight in its task's score."""
+
+    def is_contradicted(row: dict[str, Any]) -> bool:
+        return any(_plain(row["prediction"]) in one.overrules.get(_plain(row.get("answer")), ()) for one in corrections)
+
+    marked = [row | {"contradicted": True, "weight": 0.0} if is_contradicted(row) else row for row in rows]
+    return marked if any(row["weight"] for row in marked) else [row | {"contradicted": True} for row in rows]
+
+
+def why_not_learned(run: RunFolder, answers: Sequence[tuple[str, str]], task: Task) -> str | None:
+    right = sum(given == wanted for given, wanted in answers)
+    if right >= LEARNED_SHARE * len(answers):
+        return None
+    finding = f"{task.name} is not learned: {right} of {len(answers)} training rows are answered right."
+    old = overruled(answers).keys() - {wanted for _, wanted in answers}
+    for stage, earlier in enumerate([] if task.corrects else run.record.tasks, start=1):
+        if held := old & {_plain(row.get("answer")) for row in run.predictions(stage, earlier.name)}:
+            return (
+                f"{finding} The model keeps to '{min(held)}' from {earlier.name}. If the new rows overrule that, "
+                "undo this task and learn it with --corrects (in a config or in Python: corrects)."
+            )
+    return f"{finding} Try more epochs or a higher lr, and check that the answers follow from the prompts."

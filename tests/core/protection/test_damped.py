@@ -1,0 +1,99 @@
+import pytest
+import scipy.linalg
+import torch
+
+import tiny
+from parsp_mm import Learner, ParspError
+from parsp_mm.model.own_text import packaged_prompts
+from parsp_mm.protection import drift, moments
+from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.moments import Moments, kinds_of_positions, observe, upper_blocks
+from parsp_mm.store.audit import audit_run
+
+
+def remembered(backbone, rows):
+    return Moments(rows=99, positions=None, layer_share=0.3).remember(backbone, rows, 0)
+
+
+def naive_keys(backbone, rows):
+    """By kind, the last layer's neurons at every position, from the model's own forward pass."""
+    keys, seen = {}, []
+    with backbone.blocks[-1].output.module.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
+        for index, (row, kinds) in enumerate(zip(rows, kinds_of_positions(rows), strict=True)):
+            backbone.model(torch.tensor([row.inputs]))
+            for key, kind in zip(seen[-1].detach(), kinds, strict=True):
+                if kind != "shared" or index == 0:
+                    keys.setdefault(kind, []).append(key / key.norm())
+    return {kind: torch.stack(some) for kind, some in keys.items()}
+
+
+def second_moment(keys, energy):
+    return sum(energy[kind] * keys[kind].T @ keys[kind] / len(keys[kind]) for kind in energy)
+
+
+def test_the_moment_and_the_directions_are_those_of_the_formulas():
+    backbone = tiny.adapter()
+    old, new = tiny.encoded(backbone, "colours", 12), tiny.encoded(backbone, "animals", 12)
+    memory, keys = remembered(backbone, old), naive_keys(backbone, new)
+    moment = second_moment(naive_keys(backbone, old), moments.ENERGY)
+    torch.testing.assert_close(memory.tensors["2.mlp_out.moment"], moment, atol=1e-4, rtol=1e-3)
+
+    held = second_moment(keys, {"prompt": moments.ENERGY["prompt"], "shared": len(keys["shared"])})
+    against = moment + held + torch.eye(80) * moments.RIDGE / 80
+    wanted = second_moment(keys, {kind: moments.ENERGY[kind] for kind in ("deciding", "answer")})
+    (activity,) = observe(backbone, upper_blocks(backbone, 0.3), new, None, 0).values()
+    found = memory.directions("2.mlp_out", activity, 10, 0)
+    gains = scipy.linalg.eigh(wanted.double().numpy(), against.double().numpy(), eigvals_only=True)[::-1][:10]
+    assert found.gains.tolist() == pytest.approx(gains, rel=1e-2)
+    torch.testing.assert_close(found.vectors @ against @ found.vectors.T, torch.eye(10), atol=1e-2, rtol=0)
+
+
+def test_the_sketch_estimates_the_disturbance():
+    backbone = tiny.adapter()
+    memory = remembered(backbone, rows := tiny.encoded(backbone, "colours", 12))
+    energy = {kind: moments.ENERGY[kind] for kind in ("deciding", "answer")}
+    moment = second_moment(naive_keys(backbone, rows), energy) / sum(energy.values())
+    change = torch.randn(48, 80, generator=torch.Generator().manual_seed(0))
+    exact = (change @ moment @ change.T).trace().sqrt() / memory.tensors["2.mlp_out.scale"]
+    assert memory.disturbance({"2.mlp_out.0": Delta(values=change)}) == pytest.approx([float(exact)], rel=0.35)
+
+
+def test_drift_is_the_divergence_from_the_base(monkeypatch):
+    base, other = tiny.adapter(), tiny.adapter()
+    other.blocks[-1].output.weight.values.mul_(1.5)
+    monkeypatch.setattr(drift, "ANSWER_TOKENS", 6)
+    stored = drift.base_answers(base, packaged_prompts("drift")[:3])
+    parts, terms = stored["tokens"].split(stored["lengths"].sum(dim=1).tolist()), []
+    for tokens, (start, _) in zip(parts, stored["lengths"], strict=True):
+        before, after = (one.model(tokens[None, :-1]).logits[0, start - 1 :].log_softmax(1) for one in (base, other))
+        terms += (before.exp() * (before - after)).sum(dim=1).tolist()
+    exact = sum(terms) / len(terms)
+    assert drift.drift(base, stored) == pytest.approx(0, abs=1e-6)
+    assert 0.9 * exact < drift.drift(other, stored) <= exact + 1e-6
+
+
+def test_no_update_passes_the_bound_and_the_audit_holds_it_to_that(model_folder, tmp_path, no_figures):
+    learner = Learner.from_pretrained(model_folder, method={"max_disturbance": 0.01})
+    learner.learn(tiny.task("colours"))
+    task = learner._course.record.tasks[0]
+    assert max(task.disturbance.values()) == pytest.approx(0.01, rel=1e-3)
+    learner.save(tmp_path)
+    assert (audit_run(tmp_path).promises, audit_run(tmp_path).failures) == (("region", "bounded disturbance"), [])
+    task.method["max_disturbance"] = 0.005
+    learner.save(tmp_path)
+    assert "it disturbs the model's own conversations by 0.01" in audit_run(tmp_path).failures[0]
+
+
+def test_a_key_of_the_hard_projection_chooses_it():
+    chosen = [tiny.learner(method=keys)._course.method.projection for keys in ({}, {"sparsity": 0.05}, {"rank": 8})]
+    assert chosen == ["damped", "hard", "hard"]
+    with pytest.raises(ParspError, match="rank is a key of projection: hard"):
+        tiny.learner(method={"projection": "damped", "rank": 8})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_it_learns_on_other_layouts(family):
+    learner, task = tiny.learner(family, method={"max_disturbance": 1}), tiny.task("colours", metric="nll")
+    before = learner.evaluate(task)
+    assert learner.learn(task)["colours"] < before
+    assert learner.results["drift"][0] > 0
