@@ -1,6 +1,5 @@
 """A user's own rows, from a file or a hub data set: prompts with answers, conversations, or documents."""
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from parsp_mm import Example, ParspError, Source, register_format
+from parsp_mm import Example, Source, register_format
 from parsp_mm.console import notice
 from parsp_mm.data.conversations import MEDIA, Turn, checked_turns, heading, text_of, untrained
 from parsp_mm.errors import naming, require
 
-from .chats import structured, tools_from, turns_from, with_places
+from .cells import cells_in, file_in, numbers_in, seconds_in, text_in, texts_in
+from .chats import tools_from, turns_from, with_places
 from .columns import CORNERS, Leftovers, candidates, check_columns, is_complete, match
-from .layouts import media_path
 from .records import Record, csv_records, ending_of, hub_records, json_records, parquet_records, whole_document
 
 Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
@@ -92,35 +91,35 @@ def _example(row: dict[str, Any], folder: Path, unused: Unused) -> Example:
     if "text" in row:
         for field in row.keys() - {"text", "answer"}:
             unused(field, row[field])
-        return Example(text=_text("text", row["text"]), answer=_text("answer", row.get("answer")))
+        return Example(text=text_in("text", row["text"]), answer=text_in("answer", row.get("answer")))
     row = {field: value for field, value in row.items() if value not in (None, "", [])}
     if "chosen" in row:
         unused("answer", row.pop("answer", None))
         row["answer"] = row.pop("chosen")
-    files = {kind: _cells(row.get(kind)) for kind in MEDIA}
+    files = {kind: cells_in(row.get(kind)) for kind in MEDIA}
     is_chat = row.keys() & {"messages", "system", "history", "tools", "reasoning", "video"}
     if is_chat or any(map(_is_turns, row.values())) or any(len(some) > 1 for some in files.values()):
         return _conversation(row, files, folder, unused)
-    return _plain(row, {kind: _file(kind, some[0], folder) for kind, some in files.items() if some}, folder)
+    return _plain(row, {kind: file_in(kind, some[0], folder) for kind, some in files.items() if some}, folder)
 
 
 def _plain(row: dict[str, Any], files: dict[str, Any], folder: Path) -> Example:
-    prompt, instruction = _prompt(row), _text("instruction", row.get("instruction"))
+    prompt, instruction = _prompt(row), text_in("instruction", row.get("instruction"))
     if not (prompt or files):
         prompt, instruction = instruction, ""
     if "audio" in files and "offset" in row:
         from parsp_mm.data.media.sounds import stretch_file
 
-        seconds = _seconds("duration", row["duration"]) if "duration" in row else None
-        files["audio"] = stretch_file(files["audio"], _seconds("offset", row["offset"]), seconds)
+        seconds = seconds_in("duration", row["duration"]) if "duration" in row else None
+        files["audio"] = stretch_file(files["audio"], seconds_in("offset", row["offset"]), seconds)
     # A decimal comma, unless it could mark thousands.
-    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", _text(name, row.get(name))) for name in CORNERS]
+    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", text_in(name, row.get(name))) for name in CORNERS]
     others: dict[str, Any] = {
-        **{name: _texts(name, row.get(name)) for name in ("choices", "answers")},
-        **{name: _text(name, row.get(name)) for name in ("answer", "rejected", "answer_type", "group")},
-        "box": _numbers(row.get("box")) or (corners if any(corners) else None),
-        "point": _numbers(row.get("point")),
-        "heatmap": _file("heatmap", row["heatmap"], folder) if "heatmap" in row else None,
+        **{name: texts_in(name, row.get(name)) for name in ("choices", "answers")},
+        **{name: text_in(name, row.get(name)) for name in ("answer", "rejected", "answer_type", "group")},
+        "box": numbers_in(row.get("box")) or (corners if any(corners) else None),
+        "point": numbers_in(row.get("point")),
+        "heatmap": file_in("heatmap", row["heatmap"], folder) if "heatmap" in row else None,
     }
     return Example(prompt, instruction=instruction, **files, **others)
 
@@ -129,10 +128,10 @@ def _conversation(row: dict[str, Any], files: dict[str, list[Any]], folder: Path
     turns, answer = _turns(row, unused)
     turns, files = with_places(turns, files)
     turns = list(checked_turns(turns))
-    paths: dict[str, Any] = {MEDIA[kind]: [_file(kind, one, folder) for one in some] for kind, some in files.items()}
+    paths: dict[str, Any] = {MEDIA[kind]: [file_in(kind, one, folder) for one in some] for kind, some in files.items()}
     rejected = row.get("rejected")
     rejected = text_of(checked_turns(turns_from("rejected", rejected, unused))[-1]) if _is_turns(rejected) else rejected
-    others: dict[str, Any] = {"rejected": _text("rejected", rejected), "group": _text("group", row.get("group"))}
+    others: dict[str, Any] = {"rejected": text_in("rejected", rejected), "group": text_in("group", row.get("group"))}
     example = Example(answer=answer, messages=turns, tools=tools_from(row.get("tools")), **paths, **others)
     is_exchange = [(turn["role"], len(turn)) for turn in turns] == [("user", 2), ("assistant", 2)]
     is_medium_first = not example.files or (
@@ -140,7 +139,7 @@ def _conversation(row: dict[str, Any], files: dict[str, list[Any]], folder: Path
     )
     if not (is_exchange and is_medium_first) or example.tools or answer:
         return example
-    others |= {name: _text(name, text_of(turn)) for name, turn in zip(("prompt", "answer"), turns, strict=True)}
+    others |= {name: text_in(name, text_of(turn)) for name, turn in zip(("prompt", "answer"), turns, strict=True)}
     others.update(example.files)
     return Example(**others)
 
@@ -157,22 +156,22 @@ def _turns(row: dict[str, Any], unused: Unused) -> tuple[list[Turn], str]:
         if "answer" in row and turns[-1:] and turns[-1]["role"] != "assistant":
             turns = untrained(turns)
     elif not _is_turns(row.get("answer")) or turns_from("answer", row["answer"], unused)[0]["role"] == "assistant":
-        lead = heading(_text("instruction", row.get("instruction")), _texts("choices", row.get("choices")))
+        lead = heading(text_in("instruction", row.get("instruction")), texts_in("choices", row.get("choices")))
         turns.append({"role": "user", "content": "\n".join(filter(None, (lead, _prompt(row))))})
     answer = ""
     if _is_turns(row.get("answer")):
         turns += turns_from("answer", row["answer"], unused)
     elif turns and turns[-1]["role"] == "assistant":
-        answer = _text("answer", row.get("answer"))
+        answer = text_in("answer", row.get("answer"))
     elif "answer" in row:
-        turns.append({"role": "assistant", "content": _text("answer", row["answer"])})
+        turns.append({"role": "assistant", "content": text_in("answer", row["answer"])})
     require(bool(turns), "the conversation is empty")
     if "reasoning" in row and turns[-1]["role"] == "assistant":
-        turns[-1].setdefault("reasoning_content", _text("reasoning", row["reasoning"]))
+        turns[-1].setdefault("reasoning_content", text_in("reasoning", row["reasoning"]))
     if "system" in row and turns[0]["role"] == "system":
         unused("system", None if row["system"] == turns[0]["content"] else row["system"])
     elif "system" in row:
-        turns.insert(0, {"role": "system", "content": _text("system", row["system"])})
+        turns.insert(0, {"role": "system", "content": text_in("system", row["system"])})
     return turns, answer
 
 
@@ -201,59 +200,5 @@ def _is_turns(value: Any) -> bool:
 
 def _prompt(row: dict[str, Any]) -> str:
     context = row.get("context")
-    contexts = _texts("context", context) if isinstance(context, list) else [_text("context", context)]
-    return "\n".join(filter(None, (*contexts, _text("prompt", row.get("prompt")))))
-
-
-def _seconds(field: str, value: Any) -> float:
-    require(
-        bool(re.fullmatch(r"\d+([.,]\d*)?(e-?\d+)?", str(value).strip())), f"the {field} {value!r} is not in seconds"
-    )
-    return float(str(value).replace(",", "."))
-
-
-def _numbers(value: Any) -> Any:
-    """A list; in a table's cell, numbers with any brackets and separators."""
-    return (re.findall(r"[^\s,;()\[\]]+", value) if isinstance(value, str) else value) or None
-
-
-def _text(field: str, value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise ParspError(f"the {field} must be text, not a {type(value).__name__}")
-    if value is None or value != value:
-        return ""
-    text = str(value).lower() if isinstance(value, bool) else str(value).rstrip()
-    require(not re.search(r"[\ud800-\udfff]", text), f"the {field} holds half of a Unicode character")
-    # In a text of several lines, such as code, the first one's indentation means something.
-    return re.sub(r"\A\s*\n", "", text) if "\n" in text.lstrip() else text.lstrip()
-
-
-def _texts(field: str, value: Any) -> list[str]:
-    """A list; in a table's cell, a JSON list or texts separated by `|`."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, parse_int=str, parse_float=str) if value.startswith("[") else value.split("|")
-        except json.JSONDecodeError:
-            value = structured(field, value)
-    if isinstance(value, dict):
-        pairs = zip(value["label"], value["text"], strict=False) if {"label", "text"} <= value.keys() else value.items()
-        value = [f"{label}. {_text(field, text)}" for label, text in pairs if text is not None]
-    require(value is None or isinstance(value, list), f"the {field} must be a list")
-    entries = (entry.get("answer", entry) if isinstance(entry, dict) else entry for entry in value or [])
-    return [text for entry in entries if (text := _text(field.removesuffix("s"), entry))]
-
-
-def _cells(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith(('["', "['")):
-        value = structured("files", value)
-    return [
-        one
-        for one in (value if isinstance(value, list) else [value])
-        if isinstance(one, dict | bytes) or _text("file", one)
-    ]
-
-
-def _file(field: str, cell: Any, folder: Path) -> Path:
-    path = media_path(f"the {field}", cell, folder)
-    require(path.is_file(), f"the {field} {path} does not exist")
-    return path
+    contexts = texts_in("context", context) if isinstance(context, list) else [text_in("context", context)]
+    return "\n".join(filter(None, (*contexts, text_in("prompt", row.get("prompt")))))

@@ -153,15 +153,6 @@ class Task:
         seen = set(map(question, self.rows("train")))
         return sum(question(row) in seen for row in self.rows("test"))
 
-    def sources(self) -> dict[str, str]:
-        """For each split that is read from plain files, the digest of their bytes."""
-        found = {}
-        for split in () if self.dataset else SPLITS:
-            places = [Location.parse(text) for text in as_locations(getattr(self, split))]
-            if places and all(Path(place.path).is_file() for place in places):
-                found[split] = digest([(content_key(place.path), place.part, place.share) for place in places])
-        return found
-
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""
         blank = Task("-")

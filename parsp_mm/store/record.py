@@ -74,8 +74,6 @@ class Entry:
     coverage: dict[str, float] = field(default_factory=dict)
     """For it and each one remembered before it, the share of energy that was protected afterwards."""
     test_rows_in_train: int | None = None
-    sources: dict[str, str] = field(default_factory=dict)
-    """By split, the digest of its files' bytes, where `digests` are of the rows that were read from them."""
     metric_version: int = 1
     stage: int = 0
     """How many tasks had been learned once it was part of the run."""

@@ -7,7 +7,7 @@ from parsp_mm.errors import require
 from parsp_mm.methods.method import make_method
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.training.course import GENERAL_ANCHOR, OWN_ANCHOR
+from parsp_mm.training.general import GENERAL_ANCHORS
 
 
 def config_of(run: RunFolder) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def config_of(run: RunFolder) -> dict[str, Any]:
     record, setup = run.record, run.record.setup
     for name in (setup.adapter, setup.method["name"]):
         require(not split_file_reference(name), f"this run names Python code ({name}); write a config that names it")
-    anchors = [anchor for anchor in record.anchors if anchor.name not in (GENERAL_ANCHOR, OWN_ANCHOR)]
+    anchors = [anchor for anchor in record.anchors if anchor.name not in GENERAL_ANCHORS]
     for entry in (*anchors, *record.tasks):
         require(
             all(entry.settings[split] for split in entry.digests), f"the rows of '{entry.name}' were given in memory"

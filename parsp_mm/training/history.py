@@ -17,8 +17,7 @@ def undo(course: Course, task: str | None) -> None:
     # Subtracting an update would not give the same bits.
     apply_updates(run, backbone := course.load_base(), stage)
     earlier = Course(backbone, course.method, run)
-    backbone.shares_prefixes = course.backbone.shares_prefixes
-    earlier.load_base, earlier.scorer.known = course.load_base, course.scorer.known
+    earlier.scorer.known = course.scorer.known
     earlier.mend_memory()
     if (heads := course.backbone.task_heads) and backbone.task_heads:
         heads.put(backbone.task_heads.classes, backbone.task_heads.values())

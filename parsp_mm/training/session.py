@@ -60,7 +60,7 @@ class Session:
         course.note_base_answers()
         notice(f"Task {course.stage + 1}: {task.name}")
         self.scratch = course.workspace.work.within(
-            course.fingerprint, course.record.setup, course.remembered(), self._description
+            course.fingerprint, course.record.setup, course.record.remembered, self._description
         )
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
         self._overrules = overruled(self._answers()) if task.corrects else {}
@@ -127,7 +127,7 @@ class Session:
             with self._frozen.serving():
                 memory = course.remember(task, scratch)
             if isinstance(memory, Moments):
-                names = [one.name for one in course.remembered()]
+                names = [one.name for one in course.record.remembered]
                 entry.disturbance = dict(zip(names, memory.disturbance(deltas), strict=False))
             course.scorer.known[task.name] = task
             earlier = course.record.tasks if self._scoring == "all" else []

@@ -45,7 +45,7 @@ def test_o_loras_penalty_is_the_summed_overlap_and_lowers_it():
     assert overlap(held.run) < 0.5 * overlap(free.run)
 
     earlier = [from_tensors(held.run.tensors(update_file(stage))) for stage in (1, 2)]
-    update = OrthogonalLora().begin(Lesson(adapter=held.adapter, rows=[], seed=0, earlier_deltas=lambda: earlier))
+    update = OrthogonalLora().begin(Lesson(adapter=held.backbone, rows=[], seed=0, earlier_deltas=lambda: earlier))
     with ExitStack() as undo:
         update.attach(undo)
         pairs = [

@@ -18,6 +18,7 @@ def test_skipping_frozen_layers_gives_the_plain_losses_with_fewer_passes(checkpo
         training = {"epochs": 4, "batch_size": 4, "gradient_checkpointing": checkpointing}
         learner = Learner(tiny.model(num_hidden_layers=4), tiny.tokenizer(), method=method, training=training)
         passes = []
+        learner._course.note_base_answers()
         learner.model.model.layers[0].mlp.register_forward_hook(lambda *_, passes=passes: passes.append(1))
         learner.learn(tiny.task("colours"))
         outcomes.append((learner._course.record.tasks[0].losses, len(passes)))
@@ -33,7 +34,7 @@ def test_every_family_skips_exactly_or_not_at_all(family):
     rows, last = tiny.encoded(adapter), adapter.blocks[-1].output.key
     with attached(adapter, DirectUpdate(adapter, [last]), 0) as parameters, adapter.batch(rows[2:5]) as batch:
         frozen, expected = (
-            FrozenLayers.below(adapter, parameters, rows),
+            FrozenLayers.below(adapter, frozen_layers.count_frozen(adapter, parameters), rows),
             adapter.logits(batch.inputs, batch.answer_positions),
         )
         with frozen.skipping(batch):
@@ -43,7 +44,7 @@ def test_every_family_skips_exactly_or_not_at_all(family):
 
 def test_dropout_below_the_trained_layers_is_never_frozen_in():
     adapter = tiny.adapter(attention_dropout=0.1)
-    assert FrozenLayers.below(adapter, [adapter.blocks[-1].output.weight.parameter], tiny.encoded(adapter)).count == 0
+    assert FrozenLayers.below(adapter, 2, tiny.encoded(adapter)).count == 0
 
 
 def test_a_cost_on_depth_trades_score_for_a_higher_floor_at_the_same_size():

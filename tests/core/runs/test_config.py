@@ -133,7 +133,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp,
     settings = json.loads((shape / "config.json").read_text()) | {"hidden_size": 2048, "intermediate_size": 16384}
     (shape / "config.json").write_text(json.dumps(settings))
     options = ["--dry-run", "--out", tmp_path / "run", "--set", f"model={shape}"]
-    done = parsp("run", config, *options, "--set", "grid.methods=[lora, parsp, full]")
+    done = parsp("run", config, *options, "--set", "grid.methods=[lora, {sparsity: 0.05}, full]")
     rows = [line.split() for line in done.out.splitlines() if "seed0" in line]
     weights, training, _, subspaces = zip(*([float(cell) for cell in row[1:5]] for row in rows), strict=True)
     assert weights == pytest.approx([3 * 3 * 2048 * 16384 * 4 / 2**30] * 3, abs=0.03)

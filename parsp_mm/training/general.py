@@ -1,0 +1,60 @@
+"""What stands for a model's general ability. It is computed once for a base model, and cached."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from parsp_mm import ranks
+from parsp_mm.console import notice
+from parsp_mm.data.examples import Example
+from parsp_mm.data.media.cache import cached_features
+from parsp_mm.data.task import Task
+from parsp_mm.hashing import digest
+from parsp_mm.methods.method import Method
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts
+from parsp_mm.protection.drift import base_answers
+from parsp_mm.protection.moments import Moments
+
+PACKAGED_ANCHOR = "built-in general prompts"
+OWN_ANCHOR = "the model's own conversations"
+GENERAL_ANCHORS = (PACKAGED_ANCHOR, OWN_ANCHOR)
+# Raise it when what is cached would come out differently.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class General:
+    backbone: Backbone
+    fingerprint: str
+
+    def anchor(self, method: Method) -> Task:
+        if method.writes_own_anchor:
+            stored = self._cached("conversations", self._write)["json"].numpy().tobytes()
+            return Task(OWN_ANCHOR, [Example(*pair) for pair in json.loads(stored)])
+        rows = [row for row, _ in fitting(self.backbone, packaged_prompts("general"))]
+        notice(f"No anchor has rows to protect, so {len(rows)} {PACKAGED_ANCHOR} are protected instead.")
+        return Task(PACKAGED_ANCHOR, rows)
+
+    def moments(self, empty: Moments, anchor: Task) -> Moments:
+        rows, general = list(map(self.backbone.encode, anchor.rows("train"))), replace(empty, is_general=True)
+        tensors = self._cached([general.settings, rows], lambda: general.remember(self.backbone, rows, 0).tensors)
+        return replace(empty, tensors=tensors)
+
+    def answers(self) -> dict[str, Tensor]:
+        requests = packaged_prompts("drift")
+        return self._cached(requests, lambda: base_answers(self.backbone, requests))
+
+    def _write(self) -> dict[str, Tensor]:
+        notice("The model writes its own anchor. This is done once for a base model.")
+        pairs = [(row.prompt, row.answer) for row in own_conversations(self.backbone)]
+        return {"json": torch.tensor(list(json.dumps(pairs).encode()), dtype=torch.uint8)}
+
+    def _cached(self, what: object, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        # One encoded row stands for the tokenizer, the template and the system prompt.
+        asked = [row for _, row in fitting(self.backbone, packaged_prompts("general")[:1])]
+        key = digest(VERSION, what, self.fingerprint, asked, self.backbone.prompter.limit)
+        return ranks.on_first(lambda: cached_features(key, compute))

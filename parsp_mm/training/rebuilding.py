@@ -1,0 +1,50 @@
+"""Rebuild a run's memory from its old rows, each on the weights that the model had when it was remembered."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from parsp_mm.console import notice
+from parsp_mm.data.task import Task
+from parsp_mm.errors import naming, require
+from parsp_mm.hashing import derive_seed
+from parsp_mm.methods.method import make_method
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.protection.deltas import from_tensors, merge
+from parsp_mm.protection.moments import Moments
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.store.record import Entry, update_file
+from parsp_mm.store.restoring import put_heads
+from parsp_mm.training.general import GENERAL_ANCHORS, General
+from parsp_mm.training.workspace import Workspace
+
+
+def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Mapping[str, Task]) -> dict[str, Tensor]:
+    record, workspace = run.record, Workspace()
+    with naming(f"{record.memory} is missing, and only the old training rows can rebuild it"):
+        tasks = {one.name: _old_task(one, known) for one in record.remembered if one.name not in GENERAL_ANCHORS}
+    notice(f"Rebuilding {record.memory} from the old training rows")
+    backbone, merged = load_base(), 0
+    general = General(backbone, record.base.fingerprint)
+    tensors: dict[str, Tensor] = {}
+    for entry in record.remembered:
+        while merged < entry.stage:
+            merge(backbone.weights, from_tensors(run.tensors(update_file(merged := merged + 1))))
+            put_heads(run, backbone, merged)
+        method = make_method(getattr(entry, "method", record.setup.method))
+        memory, task = method.new_memory(), tasks.get(entry.name) or general.anchor(method)
+        assert memory is not None
+        if isinstance(memory, Moments) and entry.name not in tasks:
+            tensors = general.moments(memory, task).tensors
+        else:
+            rows, seed = workspace.encode(backbone, task, "train"), derive_seed(record.setup.seed, task.name, "memory")
+            tensors = replace(memory, tensors=tensors).remember(backbone, rows, seed).tensors
+    return tensors
+
+
+def _old_task(entry: Entry, known: Mapping[str, Task]) -> Task:
+    task = known.get(entry.name) or Task(**entry.settings)
+    require(task.train is not None, f"those of '{entry.name}' were given in memory")
+    require(task.digest("train") == entry.digests["train"], f"{task.train} has changed")
+    return task
