@@ -12,7 +12,7 @@ class Qwen(Adapter):
 
 @register_adapter("qwen2_moe", "qwen3_moe")
 class QwenMoe(Adapter):
-    """Attention, dense layers and any shared expert; routed experts stay frozen."""
+    """Where a layer has a shared expert, that one learns; elsewhere the routed experts do."""
 
     def layer_fields(self, layer: nn.Module) -> dict[str, Any]:
         if not hasattr(layer.mlp, "experts"):

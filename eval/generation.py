@@ -23,6 +23,19 @@ class RougeL(Metric):
         return max(200 * LCSseq.similarity(true, given) / (len(true) + len(given) or 1) for true in accepted)
 
 
+@register_metric("rouge-l-stemmed")
+class StemmedRougeL(Metric):
+    """The text benchmarks' own, by `rouge_score`. It sees only ASCII letters and digits."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        scores = RougeScorer(["rougeL"], use_stemmer=True).score_multi(
+            [example.answer, *example.answers], prediction.text
+        )
+        return 100 * float(scores["rougeL"].fmeasure)
+
+
 @register_metric("edit-similarity")
 class EditSimilarity(Metric):
     """By insertions and deletions of characters, after the placeholders of tokenised code are filled in."""

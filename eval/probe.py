@@ -93,7 +93,7 @@ def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Se
             for task in config.tasks
         }
         held_out = {task.name: workspace.encode(skeleton, task, "test") or rows[task.name] for task in config.tasks}
-        weights = load_weights(config.model, skeleton.auto_class, config.dtype, config.device)
+        weights = load_weights(config.model, skeleton, config.dtype, config.device)
         backbone = bind(config.adapter, weights, skeleton.processor, **prompting)
         check_before_training(backbone)
         blocks, scratch = probe.blocks(backbone), Scratch(out / WORK).within(fingerprint(weights), probe)

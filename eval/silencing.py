@@ -12,7 +12,7 @@ from parsp_mm.console import progress
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Block
-from parsp_mm.model.evaluation import summed_loss
+from parsp_mm.model.losses import summed_loss
 
 Units = Mapping[Block, Tensor]
 """True for the units of each block that are meant."""

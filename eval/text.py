@@ -1,3 +1,5 @@
+import string
+
 from parsp_mm import Example, Metric, Prediction, register_metric
 
 
@@ -7,6 +9,16 @@ class Accuracy(Metric):
 
     def score(self, example: Example, prediction: Prediction) -> float:
         return 100.0 * (prediction.text.strip().lower() == example.answer.strip().lower())
+
+
+@register_metric("exact-match")
+class ExactMatch(Metric):
+    """The text benchmarks' own: lower-cased, without ASCII punctuation, and with white space collapsed."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        texts = (prediction.text, example.answer, *example.answers)
+        given, *accepted = (text.lower().translate(str.maketrans("", "", string.punctuation)).split() for text in texts)
+        return 100.0 * (given in accepted)
 
 
 @register_metric("nll")

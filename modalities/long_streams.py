@@ -5,6 +5,7 @@ import string
 from pathlib import Path
 
 from parsp_mm import Example, Source, register_format
+from parsp_mm.console import notice
 from parsp_mm.errors import require
 
 from .layouts import expecting, json_value, visible_files
@@ -52,11 +53,14 @@ def read_superni(source: Source) -> list[Example]:
     with expecting(path, "a Definition and Instances"):
         content = json_value(path)
         definition = " ".join(content["Definition"]).strip()
-        return [
+        rows = [
             Example(row["input"].strip(), answers[0], answers=answers, instruction=definition)
             for row in content["Instances"]
-            if (answers := [text.strip() for text in row["output"]])
+            if (answers := [text.strip() for text in row["output"] if text.strip()]) and row["input"].strip()
         ]
+    if empty := len(content["Instances"]) - len(rows):
+        notice(f"{path}: {empty} instances have no input or no output, and are left out")
+    return rows
 
 
 @register_format("symbol-pairs")

@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -37,9 +37,9 @@ def sample(items: Sequence[T], count: int | None, seed: int) -> list[T]:
     return [items[index] for index in sorted(sorted(range(len(items)), key=draws.__getitem__)[:count])]
 
 
-def fingerprint(model: "nn.Module") -> str:
+def fingerprint(model: "nn.Module", others: Sequence["Tensor"] = ()) -> str:
     """Identifies the weights, whatever a release of transformers calls them."""
     import torch
 
-    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in model.parameters())
+    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in (*model.parameters(), *others))
     return digest(sorted(hashlib.sha256(content.data).hexdigest() for content in contents))

@@ -65,6 +65,8 @@ CONFIGS = {
     "qwen3_5_moe_text": HYBRID_MOE,
     "qwen3_5": {"text_config": HYBRID, "vision_config": QWEN_TOWER},
     "qwen3_5_moe": {"text_config": HYBRID_MOE, "vision_config": QWEN_TOWER},
+    "mixtral": SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24},
+    "olmoe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA,
     "gemma3": {"text_config": GEMMA, "vision_config": SIGLIP, "mm_tokens_per_image": 4},

@@ -31,6 +31,7 @@ def learn(
     trust_code: Trust = False,
 ) -> None:
     """Add one task to a stored run. No old data is needed. --set also takes method.*, training.* and max_tokens."""
+    from parsp_mm.data.boundaries import divided
     from parsp_mm.report.terminal import print_run
     from parsp_mm.store.folder import RunFolder
     from parsp_mm.studies.config import changed_settings
@@ -46,8 +47,9 @@ def learn(
     task = task_from([one for one in assignments or [] if one not in of_run], **keys)
     with changing(folder, model, device, trust_code) as course:
         course.change(*changed_settings(course.record.setup, of_run))
-        with Session(course, task) as session:
-            session.train()
+        for part in divided(task):
+            with Session(course, part) as session:
+                session.train()
     print_run(course.run, folder)
 
 
@@ -56,7 +58,7 @@ def _keys_for_more(record: "Record", name: str) -> dict[str, Any]:
     tasks = {task.name: task for task in record.tasks}
     require(name in tasks, unknown("task", name, tasks))
     number = next(number for number in count(2) if not record.has_entry(f"{name} ({number})"))
-    apart = dict.fromkeys(["train", "validation", "test", "dataset", "reading"])
+    apart = dict.fromkeys(["train", "validation", "test", "dataset", "reading", "stretch"])
     return tasks[name].settings | apart | {"name": f"{name} ({number})"}
 
 

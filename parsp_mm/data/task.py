@@ -80,6 +80,10 @@ class Task:
     """Default: a few more than the longest test answer has."""
     corrects: bool = field(default=False, kw_only=True)
     """Its rows overrule what the model learned or knew before."""
+    find_boundaries: bool = field(default=False, kw_only=True)
+    """The train rows are many tasks, one after another. Each that is found is learned on its own."""
+    stretch: tuple[int, int] | None = field(default=None, kw_only=True)
+    """Only the train rows from the first to the last of these, counted from 1."""
     lr: float | None = field(default=None, kw_only=True)
     """Replaces the run's for this task; likewise `epochs`."""
     epochs: int | None = field(default=None, kw_only=True)
@@ -202,9 +206,14 @@ class Task:
         metric = metrics.get(self.metric)()
         completed = [self._complete(row, metric) for row in examples]
         # Only the rows that are used: decoding every picture of a large set would take an hour.
-        rows = [
-            with_checked_media(row) for row in sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
-        ]
+        used = sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
+        if self.stretch and split == "train":
+            first, last = self.stretch
+            require(
+                0 < first <= last <= len(used), f"task '{self.name}': {len(used)} rows have no stretch {first}-{last}"
+            )
+            used = used[first - 1 : last]
+        rows = [with_checked_media(row) for row in used]
         rows = without_long_clips(rows, self.max_seconds, f"{self.name}, {split}") if self.max_seconds else rows
         return rows + mirror_images(rows) if self.mirror and split == "train" else rows
 

@@ -13,7 +13,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.updates import Update
+from parsp_mm.protection.updates import Backward, Update
 from parsp_mm.registry import methods
 from parsp_mm.scratch import Scratch
 
@@ -25,8 +25,6 @@ NULL_SPACE = "null space"
 DISTURBANCE = "bounded disturbance"
 
 Optimiser = Literal["adamw", "sgd"]
-Backward = Callable[[list[Encoded]], Tensor]
-"""Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +62,8 @@ class Method(ABC):
     """Those that cannot change within a run, since they shape what it has stored."""
     unmergeable: ClassVar[str] = ""
     """Why there is no plain export, if there is none."""
+    takes_quantised: ClassVar[bool] = False
+    """Whether it trains beside the weights, never in them."""
 
     def __post_init__(self) -> None:
         require_positive(self, "lr")
@@ -72,6 +72,12 @@ class Method(ABC):
 
     def check(self, backbone: Backbone) -> None:  # noqa: B027
         """Refuse a model that this method cannot serve. It may have no weights yet."""
+
+    def require_fit_for(self, quantization: str | None) -> None:
+        require(
+            self.takes_quantised or not quantization,
+            "this method trains the weights themselves, so it takes no quantization; parsp and lora do",
+        )
 
     def settled(self, backbone: Backbone) -> Self:
         """With every default that depends on the model written out, as a run records it."""

@@ -48,6 +48,8 @@ class Parsp(Method):
     """The price of a change on what is remembered, against the task's loss."""
     margin: float = 8.0
     max_disturbance: float = 0.1
+    experts: bool = True
+    """Whether routed experts learn, in layers that have no other FFN."""
     sparsity: float | None = None
     """The share of the layers' matrix entries that one task may change. None: 5%."""
     mask: Literal["attribution", "random"] = "attribution"
@@ -80,7 +82,8 @@ class Parsp(Method):
     # 3e-5 at 7-8B, the top of the paper's range.
     reference_lr = 1e-3
     lr_exponent = 0.85
-    fixed_keys = ("projection", "layer_share", "null_space", "protect_anchors", "memory", "source")
+    fixed_keys = ("projection", "layer_share", "experts", "null_space", "protect_anchors", "memory", "source")
+    takes_quantised = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -256,6 +259,11 @@ class ParspAsPrinted(Parsp):
     """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
 
     projection: Literal["hard"] = "hard"
+    experts: Literal[False] = False
+    mask_again: bool = False
+    """After the projection too, which leaves a little in the frozen columns that Adam makes full steps of."""
+
+    takes_quantised = False
 
     def trained_weights(self, backbone: Backbone) -> int:
         # Whole matrices of the selected layers.
@@ -263,4 +271,6 @@ class ParspAsPrinted(Parsp):
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         bases = self._bases(lesson.memory, slices, restrict=False)
-        return RectifiedUpdate(lesson.adapter, slices, {key: basis.directions for key, basis in bases.items()})
+        return RectifiedUpdate(
+            lesson.adapter, slices, {key: basis.directions for key, basis in bases.items()}, self.mask_again
+        )

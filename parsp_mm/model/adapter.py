@@ -47,7 +47,7 @@ class Adapter:
     mlp_scale_gate: str | None = None
     """A module whose sigmoid scales the FFN's output, as for a shared expert."""
     routed_experts: str | None = None
-    """Their neurons have no module to hook, so they are in no region."""
+    """In a layer with no `mlp_out`, their neurons are the layer's."""
 
     # Fused matrices.
     qkv_order: str = "qkv"

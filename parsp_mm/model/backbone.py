@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +16,18 @@ from parsp_mm.console import without_library_bars
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, naming, require
+from parsp_mm.hashing import fingerprint
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.batches import Batch, Encoded, padded_batch, sent
-from parsp_mm.model.blocks import Block, Matrix, Weight
+from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
+from parsp_mm.model.products import large_linears, through_onednn
 from parsp_mm.model.prompts import Prompter, Prompting
+from parsp_mm.model.quantised import Quantised, unquantised
 from parsp_mm.model.task_heads import TaskHeads
+from parsp_mm.model.weights import Kernel, Remainder, Weight, shape_of
 from parsp_mm.registry import adapters
 
 
@@ -43,6 +47,7 @@ class Backbone:
         self.shortcut: Callable[[Batch], AbstractContextManager[object]] = nullcontext
         self.prompting = Prompting(**prompting)
         self.dtype: torch.dtype = self.model.dtype
+        self._is_exact = False
         self._find_parts()
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +73,10 @@ class Backbone:
         self.final_norm_module = find_module(self.decoder_module, self.final_norm, "final_norm", "the decoder")
         self.layouts = [LayerLayout(self.__getattr__, index, layer) for index, layer in enumerate(stack)]
         self.blocks: list[Block] = [block for layout in self.layouts for block in layout.blocks]
-        self.size = sum(weight.numel() for weight in stack.parameters() if weight.dim() > 1)
+        for matrix in (matrix for block in self.blocks for matrix in block.matrices):
+            if isinstance(matrix.weight, Quantised):
+                matrix.weight.serve(matrix.module)
+        self.size = sum(shape.numel() for shape in map(shape_of, stack.parameters()) if len(shape) > 1)
         """Entries of the layers' matrices, of which `sparsity` is a share."""
 
     # Examples in, answers out.
@@ -144,12 +152,60 @@ class Backbone:
             tree = self.shared_tree or TokenTree(self.device)
             inputs, places = tree.grow([row.inputs for row in rows], [row.length - row.predicting[0] for row in rows])
             batch = Batch(rows, self.embed(inputs, rows, places), places)
-            with tree_attention(self.config), self.shortcut(batch):
+            with self.computing(), tree_attention(self.config), self.shortcut(batch):
                 yield batch
         else:
             batch = padded_batch(rows, self.prompter.filler, self.device)
-            with self.shortcut(batch):
+            with self.computing(), self.shortcut(batch):
                 yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around the passes that we make ourselves."""
+        with self.exactly(), through_onednn(self._large_linears):
+            yield
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        """Inside, matrices compute with their weights' remainders too, and opened experts can be hooked."""
+        with ExitStack() as undo:
+            if not self._is_exact:
+                undo.callback(setattr, self, "_is_exact", False)
+                self._is_exact = True
+                for wide, experts in filter(None, (layout.opened_experts for layout in self.layouts)):
+                    wide.attach(undo, experts)
+                for matrix in self.matrices:
+                    if matrix.weight.remainder is not None and not isinstance(matrix.weight, Kernel | Quantised):
+                        undo.enter_context(matrix.module.register_forward_hook(matrix.weight.hook()))
+            yield
+
+    def mixing_types(self) -> torch.autocast:
+        """Trained weights are fp32 even in a bf16 model.
+
+        This overrides accelerate's own setting, which is one per process and may be left over from a user's trainer.
+        """
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def open_experts(self) -> None:
+        for layout in self.layouts:
+            layout.open_experts()
+        self.blocks = [block for layout in self.layouts for block in layout.blocks]
+        for name in ("matrices", "weights"):
+            vars(self).pop(name, None)
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(isinstance(matrix.weight, Quantised) for matrix in self.matrices)
+
+    def keep_remainders(self) -> None:
+        """From now on, changes add up in fp32 whatever the weights' type."""
+        for weight in self.weights.values():
+            if weight.parameter.dtype != torch.float32 and weight.remainder is None:
+                weight.remainder = Remainder()
+
+    def fingerprint(self) -> str:
+        changed = [one for one in self.weights.values() if isinstance(one, Quantised) and one.has_remainder]
+        return fingerprint(self.model, [one.remainder.values for one in changed if one.remainder])
 
     def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
         """The model's own logits in fp32, with the head applied at these flat positions only."""
@@ -186,7 +242,9 @@ class Backbone:
     def save(self, folder: Path) -> None:
         """A plain checkpoint, set to decode as it was scored."""
         with without_library_bars():
-            self.model.save_pretrained(folder)
+            (unquantised(self.model, self.weights.values()) if self.is_quantised else self.model).save_pretrained(
+                folder
+            )
         self.greedy_config.save_pretrained(folder)
         self.processor.save_pretrained(folder)
 
@@ -234,6 +292,10 @@ class Backbone:
 
     def lens_for(self, row: Encoded) -> Lens:
         return self.lens()
+
+    @cached_property
+    def _large_linears(self) -> list[nn.Linear]:
+        return large_linears(self.model)
 
     @cached_property
     def matrices(self) -> list[Matrix]:

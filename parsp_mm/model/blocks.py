@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from parsp_mm.model.weights import Weight
+
 Kind = Literal["ffn", "attention"]
 
 
@@ -17,29 +19,6 @@ def override_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., 
     else:
         undo.callback(delattr, module, "forward")
     module.forward = forward
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    parameter: nn.Parameter
-    transposed: bool = False
-    """Stored as in x out."""
-
-    def orient(self, stored: Tensor) -> Tensor:
-        """Between the stored layout and out x in, either way."""
-        return stored.T if self.transposed else stored
-
-    @property
-    def values(self) -> Tensor:
-        """A view, out x in, through which the weight can be changed."""
-        return self.orient(self.parameter.data)
-
-
-class Kernel(Weight):
-    """A convolution's, as a matrix over patches: out x (in * height * width)."""
-
-    def orient(self, stored: Tensor) -> Tensor:
-        return stored.view(len(stored), -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +32,11 @@ class Matrix:
 
     @property
     def rows(self) -> int:
-        return self.weight.values.shape[0]
+        return self.weight.shape[0]
 
     @property
     def columns(self) -> int:
-        return self.weight.values.shape[1]
+        return self.weight.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -98,10 +77,9 @@ class Slice:
 
     def mask(self) -> Tensor:
         """True on the slice; broadcasts against the matrix."""
-        values = self.matrix.weight.values
-        line = torch.zeros(values.shape[self.axis], dtype=torch.bool)
+        line = torch.zeros(self.matrix.shape[self.axis], dtype=torch.bool)
         line[self.index] = True
-        return line.unsqueeze(1 - self.axis).to(values.device)
+        return line.unsqueeze(1 - self.axis).to(self.matrix.weight.parameter.device)
 
 
 @dataclass(frozen=True, eq=False)

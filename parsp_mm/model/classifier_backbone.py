@@ -19,10 +19,11 @@ from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, require, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, Medium, Span, plan_passes
-from parsp_mm.model.blocks import Kernel, Matrix, Weight
+from parsp_mm.model.blocks import Matrix
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.task_heads import TaskHeads, nearest_mean_head
+from parsp_mm.model.weights import Kernel, Weight
 
 PIXEL_CACHE_BYTES = 2**30
 WITH_RUNNING_STATISTICS = (nn.modules.batchnorm._BatchNorm, nn.modules.instancenorm._InstanceNorm)

@@ -34,7 +34,8 @@ def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, s
     inputs = pad([row.prompt for row in rows], backbone.prompter.filler, backbone.device, left=True)
     shipped, model.generation_config = model.generation_config, backbone.greedy_config
     try:
-        generated = model.generate(**inputs, max_new_tokens=limit, do_sample=sample)
+        with backbone.computing():
+            generated = model.generate(**inputs, max_new_tokens=limit, do_sample=sample)
     finally:
         model.generation_config = shipped
     answers = []
@@ -61,7 +62,7 @@ def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) 
     tree = backbone.shared_tree or TokenTree(backbone.device, past={})
     answers: list[list[int]] = [[] for _ in rows]
     drafts = {index: _draft([], [row], limit) for index, row in enumerate(rows)}
-    with tree_attention(backbone.config):
+    with backbone.computing(), tree_attention(backbone.config):
         while drafts:
             counts = [len(draft) + 1 for draft in drafts.values()]
             inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()], counts)

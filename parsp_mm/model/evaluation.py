@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
-from torch.nn.functional import cross_entropy
-
 from parsp_mm import ranks
 from parsp_mm.console import progress
 from parsp_mm.data.examples import Example
@@ -15,24 +12,12 @@ from parsp_mm.data.task import Task
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, plan_passes
 from parsp_mm.model.decoding import answer
+from parsp_mm.model.losses import answer_losses
 from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 
 # Beyond the longest true answer, so that an answer that runs on is not cut back into a hit.
 SPARE_TOKENS = 3
-
-
-@torch.no_grad()
-def answer_losses(backbone: Backbone, rows: Sequence[Encoded]) -> list[float]:
-    """Each row's loss, summed over its targets."""
-    with backbone.batch(rows) as batch:
-        logits = backbone.logits(batch.inputs, batch.answer_positions)
-    losses = cross_entropy(logits, batch.targets.to(logits.device), reduction="none").cpu()
-    return [float(part.sum()) for part in losses.split([len(row.targets) for row in rows])]
-
-
-def summed_loss(backbone: Backbone, rows: Sequence[Encoded]) -> float:
-    return sum(sum(answer_losses(backbone, [rows[index] for index in group])) for group in plan_passes(rows))
 
 
 def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch: Scratch) -> list[dict[str, Any]]:

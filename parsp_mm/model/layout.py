@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from parsp_mm.errors import ModelError
-from parsp_mm.model.blocks import Block, Feed, Matrix, Weight
+from parsp_mm.model.blocks import Block, Feed, Matrix
+from parsp_mm.model.experts import SideBySide, WideOutput, can_be_opened
+from parsp_mm.model.quantised import Quantised, is_packed
+from parsp_mm.model.weights import Remainder, Weight
 
 
 class AdapterError(ModelError):
@@ -35,6 +38,8 @@ def find_module(place: nn.Module, path: str, field: str, where: str) -> nn.Modul
 
 
 def linear_weight(module: nn.Module) -> Weight | None:
+    if isinstance(module, nn.Linear) and is_packed(module.weight):
+        return Quantised(module.weight, remainder=Remainder())  # type: ignore[arg-type]
     if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, nn.Parameter):
         return Weight(module.weight, transposed=isinstance(module, Conv1D))
     return None
@@ -50,6 +55,18 @@ class LayerLayout:
         self._overrides = declared("layer_fields")(layer)
         self.blocks = [block for block in (self._attention(), self._ffn()) if block]
         self.routed_experts = self.module("routed_experts")
+        """Those that stay frozen."""
+        self.opened_experts: tuple[WideOutput, nn.Module] | None = None
+
+    def open_experts(self) -> None:
+        """Make them the layer's FFN, if it has no other."""
+        experts: Any = self.routed_experts
+        if experts is None or self.field("mlp_out") is not None or not can_be_opened(experts):
+            return
+        wide, source = WideOutput(), f"{self.index}.experts"
+        output = Matrix(f"{source}.0", source, wide, SideBySide(experts.down_proj))
+        self.blocks.append(self._ffn_of((), output))
+        self.routed_experts, self.opened_experts = None, (wide, experts)
 
     def field(self, name: str) -> Any:
         return self._overrides.get(name, self._declared(name))
@@ -71,11 +88,14 @@ class LayerLayout:
             if not self.field("interleaved_mlp"):
                 rows = rows.view(-1, output.columns).T
             feeds += [Feed(matrix, part) for part in rows.split(1, dim=1)]
+        return self._ffn_of(tuple(feeds), output)
+
+    def _ffn_of(self, feeds: tuple[Feed, ...], output: Matrix) -> Block:
         return Block(
             layer=self.index,
             kind="ffn",
             units=output.columns,
-            feeds=tuple(feeds),
+            feeds=feeds,
             output=output,
             residual=self.module("mlp_norm") or self.layer,
             post_norm=self.module("mlp_post_norm"),

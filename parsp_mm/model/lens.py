@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
@@ -21,7 +22,8 @@ class Norm:
     @torch.no_grad()
     def measure(cls, module: nn.Module, width: int, device: torch.device) -> "Norm":
         """Read the form off the module's outputs, so that no adapter has to declare (or can forget) a `1 + w` gain."""
-        probed = copy.deepcopy(module).to("cpu", torch.float32)
+        # accelerate's hook would send the inputs back to the module's own device.
+        probed = remove_hook_from_module(copy.deepcopy(module), recurse=True).to("cpu", torch.float32)
         signs = torch.ones(width)
         signs[::2] = -1
         signs -= signs.mean()

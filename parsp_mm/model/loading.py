@@ -1,7 +1,7 @@
 """Load a model, after refusing from its config alone whatever cannot be served."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
+from accelerate.utils import patch_environment
+from huggingface_hub.errors import GatedRepoError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from parsp_mm import ranks
@@ -21,6 +23,7 @@ from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import MediaAdapter
 from parsp_mm.model.media_backbone import MediaBackbone
+from parsp_mm.model.quantised import is_nf4, is_packed, keep_trainable, loading_options
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -32,7 +35,8 @@ UNTRAINED = "untrained:"
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
+    # Under a launcher, each rank has a GPU of its own.
+    if name == "auto" or (name == "cuda" and ranks.count() > 1 and torch.cuda.is_available()):
         return torch.device(ranks.state().device)
     if name == SPREAD:
         require(ranks.count() == 1, f"device '{SPREAD}' is one process over all GPUs; do not launch several")
@@ -56,11 +60,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
     """The adapter class for a config; the standard layout if `auto` finds none registered."""
     family = config.model_type
-    if quantisation := getattr(config, "quantization_config", None):
+    if (quantisation := getattr(config, "quantization_config", None)) and not is_nf4(config):
         kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else type(quantisation).__name__
         raise ModelError(
-            f"this '{family}' checkpoint is quantised ({kind}). An update cannot be merged into quantised weights "
-            "without breaking its constraints: use the unquantised checkpoint."
+            f"this '{family}' checkpoint is quantised ({kind}). Use the unquantised checkpoint, "
+            "with `quantization: nf4` if it must be held in four bits."
         )
     if adapter == "auto" and (family in adapters.entries() or family in adapters.failures):
         adapter = family
@@ -85,7 +89,9 @@ def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: 
     """Fit an adapter to a model, which may be one without weights."""
     chosen = choose_adapter(adapter, model.config)
     for name, weight in model.named_parameters():
-        require(weight.dtype in DTYPES.values(), f"{name} is {weight.dtype}; load the model in float32 or bfloat16")
+        is_served = weight.dtype in DTYPES.values() or is_packed(weight)
+        require(is_served, f"{name} is {weight.dtype}; load the model in float32 or bfloat16")
+    keep_trainable(model)
     kind = next(kind for declared, kind in KINDS if issubclass(chosen, declared))
     if own := sorted(name for name in dir(chosen) if name[0] != "_" and hasattr(kind, name)):
         raise ModelError(f"{chosen.__name__} defines `{own[0]}`, which is no field of an adapter (docs/backbones.md)")
@@ -108,9 +114,13 @@ def unregistered(config: Any, error: ParspError) -> ModelError:
 def loading(name: str, part: str) -> Iterator[None]:
     try:
         yield
-    except ParspError:
+    except (ParspError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The hub, transformers and safetensors share no kind of error.
+        if isinstance(error.__cause__ or error, GatedRepoError):
+            raise ParspError(
+                f"model '{name}' is gated: accept its terms on the hub, and run `hf auth login`"
+            ) from error
         is_remote = isinstance(error, OSError) and not Path(name).exists()
         advice = " Check the name and the connection; HF_HUB_OFFLINE=1 uses what is downloaded." if is_remote else ""
         raise ParspError(f"cannot load the {part} of model '{name}': {first_line(error)}{advice}") from error
@@ -128,6 +138,18 @@ def at_revision(name: str, revision: str | None) -> str:
         return str(Path(cached).parent)
     with loading(name, f"revision {revision}"):
         return snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """Of a hub model that was just loaded: its files lie in a folder of that name."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    with suppress(HFValidationError):
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str) and not Path(name).exists():
+            return Path(cached).parent.name
+    return revision
 
 
 def tokenizer_fingerprint(backbone: Backbone) -> str | None:
@@ -170,12 +192,18 @@ def load_skeleton(
     return skeleton
 
 
-def load_weights(name: str, auto_class: str, dtype: str, device: str, seed: int = 0) -> Any:
-    """`seed` draws the weights of an untrained model."""
-    place = choose_device(device)
+def load_weights(
+    name: str, fitted: Backbone, dtype: str, device: str, seed: int = 0, quantization: str | None = None
+) -> Any:
+    """`fitted` is of the same architecture, and may have no weights. `seed` draws those of an untrained model."""
+    place, auto_class = choose_device(device), fitted.auto_class
+    head = next(path for path, module in fitted.model.named_modules() if module is fitted.head_module)
+    options = loading_options(quantization, choose_dtype(dtype, place), [head, *fitted.frozen_encoders])
+    require(not (options and fitted.task_heads), "quantization is for language models, not for classifiers")
     if name.startswith(UNTRAINED):
         return _draw_weights(name, auto_class, seed).to(place, choose_dtype(dtype, place)).eval()
-    with loading(name, "weights"), without_library_bars():
+    # Or transformers would ask the hub to convert a pickled checkpoint, and load the result.
+    with loading(name, "weights"), without_library_bars(), patch_environment(disable_safetensors_conversion="1"):
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
             name,
@@ -184,7 +212,8 @@ def load_weights(name: str, auto_class: str, dtype: str, device: str, seed: int 
             use_safetensors=True,
             output_loading_info=True,
             # Straight to the device, with no whole copy on the host.
-            device_map="balanced" if device == SPREAD else None if place.type == "cpu" else place,
+            device_map="balanced" if device == SPREAD else None if place.type == "cpu" and not options else place,
+            **options,
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")

@@ -11,6 +11,7 @@ import torch
 from parsp_mm.console import progress
 from parsp_mm.data.examples import Example
 from parsp_mm.errors import ParspError
+from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import decode_plainly
@@ -35,13 +36,17 @@ def fitting(backbone: Backbone, examples: Sequence[Example], room: int = 0) -> l
     return found
 
 
-def own_conversations(backbone: Backbone) -> list[Example]:
-    """Given only the opening of a user's turn, a chat model writes a request. It then answers these and ours."""
-    prompter, generator = backbone.prompter, torch.Generator().manual_seed(0)
+def own_conversations(backbone: Backbone, count: int = REQUESTS, seed: int | None = None) -> list[Example]:
+    """Given only the opening of a user's turn, a chat model writes a request. It then answers these.
+
+    Without a seed, it answers the packaged requests too.
+    """
+    prompter, generator = backbone.prompter, torch.Generator().manual_seed(seed or 0)
     requests = [example.prompt for example in packaged_prompts("general")]
+    requests = requests if seed is None else [] if prompter.template else sample(requests, count, seed)
     opening = prompter.tokens(prompter.render(Example(ANSWER)).partition(ANSWER)[0].rstrip(" "))
     if prompter.template and opening and len(opening) + REQUEST_TOKENS < prompter.limit:
-        for tokens in continued(backbone, [opening] * REQUESTS, REQUEST_TOKENS, generator):
+        for tokens in continued(backbone, [opening] * count, REQUEST_TOKENS, generator):
             text = prompter.tokenizer.decode(tokens, skip_special_tokens=True)
             requests.append(re.sub(r"(?s)(.{20,}[.?!:]).*", r"\1", text).strip())
     asked = fitting(backbone, [Example(text) for text in dict.fromkeys(requests) if text], ANSWER_TOKENS)
@@ -74,7 +79,7 @@ def _through_tree(
     tree, rows = TokenTree(backbone.device, past={}), [Encoded.of(prompt, (0,)) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     going = list(range(len(prompts)))
-    with tree_attention(backbone.config):
+    with backbone.computing(), tree_attention(backbone.config):
         for _ in range(limit):
             inputs, places = tree.grow([(*prompts[at], *written[at]) for at in going])
             inputs = backbone.embed(inputs, [rows[at] for at in going], places)

@@ -12,29 +12,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from parsp_mm.model.batches import sent
+from parsp_mm.model.regrouping import Part, plan_parts
 
 IMPLEMENTATION = "parsp_tree"
 ROOT = -1
-SMALLEST_GROUP = 16
+# cuDNN builds a plan for each new shape, and nearly every pass has one.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Regrouping:
-    """How one pass's tokens are gathered into padded groups for attention, and back."""
-
-    queries: Tensor
-    """[groups, queries] into this pass's tokens."""
-    keys: Tensor
-    """[groups, keys] into the tokens of all passes so far."""
-    visible: Tensor
-    """[groups, 1, queries, keys]"""
-    back: Tensor
-    """[tokens] into the flattened groups."""
+    parts: list[Part]
     past: dict[nn.Module, tuple[Tensor, Tensor]] | None
 
 
@@ -73,33 +67,9 @@ class TokenTree:
         inputs = {
             "input_ids": sent(torch.tensor([tokens]), self.device),
             "position_ids": sent(torch.tensor([depths]), self.device),
-            "regrouping": self._regroup(paths, firsts, start),
+            "regrouping": Regrouping(plan_parts(paths, firsts, start, self.device), self.past),
         }
         return inputs, [path - start for path in paths]
-
-    def _regroup(self, paths: list[Tensor], firsts: list[int], start: int) -> Regrouping:
-        # The first row brings the shared prefix too. Splitting it spares the others from being padded to its length.
-        others = [len(path) - first for path, first in zip(paths[1:], firsts[1:], strict=True)]
-        size = max(SMALLEST_GROUP, max(others, default=len(paths[0])))
-        spans = [
-            (path, torch.arange(begin, min(begin + size, len(path))))
-            for path, first in zip(paths, firsts, strict=True)
-            for begin in range(first, len(path), size)
-        ]
-        queries = pad_sequence([path[depths] - start for path, depths in spans], batch_first=True)
-        keys = pad_sequence([path[: int(depths[-1]) + 1] for path, depths in spans], batch_first=True)
-        depth_of_query = pad_sequence([depths for _, depths in spans], batch_first=True)
-        visible = torch.arange(keys.shape[1]) <= depth_of_query[:, None, :, None]
-        width = queries.shape[1]
-        back = torch.cat([torch.arange(len(depths)) + group * width for group, (_, depths) in enumerate(spans)])
-        queries, keys, visible, back = (sent(tensor, self.device) for tensor in (queries, keys, visible, back))
-        return Regrouping(queries, keys, visible, back, self.past)
-
-
-def _gather(states: Tensor, index: Tensor) -> Tensor:
-    """[1, heads, tokens, width] -> [groups, heads, members, width]"""
-    members = states[0].transpose(0, 1).index_select(0, index.flatten().to(states.device))
-    return members.view(*index.shape, *members.shape[1:]).transpose(1, 2)
 
 
 def _tree_attention(
@@ -110,16 +80,34 @@ def _tree_attention(
             old_key, old_value = regrouping.past[module]
             key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
         regrouping.past[module] = key, value
-    grouped, _weights = sdpa_attention_forward(
-        module,
-        _gather(query, regrouping.queries),
-        _gather(key, regrouping.keys),
-        _gather(value, regrouping.keys),
-        regrouping.visible.to(query.device),
-        dropout=options.get("dropout", 0.0),
-        scaling=options.get("scaling"),
-    )
-    return grouped.flatten(0, 1).index_select(0, regrouping.back.to(query.device))[None], None
+
+    def attend(part: Part, *states: Tensor) -> Tensor:
+        mask = part.visible()
+        grouped, _weights = sdpa_attention_forward(
+            module,
+            _gather(states[0], part.queries),
+            _gather(states[1], part.keys),
+            _gather(states[2], part.keys),
+            None if mask is None else mask.to(query.device),
+            dropout=options.get("dropout", 0.0),
+            scaling=options.get("scaling"),
+            is_causal=mask is None,
+        )
+        return grouped.flatten(0, 1).index_select(0, part.back.to(query.device))
+
+    outputs = [
+        checkpoint(attend, part, query, key, value, use_reentrant=False)
+        if part.is_computed_twice and torch.is_grad_enabled()
+        else attend(part, query, key, value)
+        for part in regrouping.parts
+    ]
+    return torch.cat(outputs)[None], None
+
+
+def _gather(states: Tensor, index: Tensor) -> Tensor:
+    """[1, heads, tokens, width] -> [groups, heads, members, width]"""
+    members = states[0].transpose(0, 1).index_select(0, index.flatten().to(states.device))
+    return members.view(*index.shape, *members.shape[1:]).transpose(1, 2)
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)
@@ -131,7 +119,8 @@ def tree_attention(config: PreTrainedConfig) -> Iterator[None]:
     usual = config._attn_implementation
     config._attn_implementation = IMPLEMENTATION
     try:
-        yield
+        with sdpa_kernel(KERNELS):
+            yield
     finally:
         config._attn_implementation = usual
 

@@ -25,6 +25,8 @@ class Trace:
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     filled: int = 0
+    columns: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """Of these modules' inputs, only some are kept."""
 
     @torch.no_grad()
     def record(
@@ -39,9 +41,12 @@ class Trace:
 
         def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
             tensor = states[0] if isinstance(states, tuple | list) else states
+            tensor = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
+            if store is self.inputs and module in self.columns and len(self.columns[module]) < tensor.shape[1]:
+                tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
             if module not in store:
                 store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
-            store[module][span] = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
+            store[module][span] = tensor
 
         def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
             keep(self.inputs, module, args or list(named.values()))

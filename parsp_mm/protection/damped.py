@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 
 from parsp_mm.console import notice
 from parsp_mm.model.blocks import Slice
-from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.deltas import Delta, scaled
 from parsp_mm.protection.layers import ConstrainedLayer
 from parsp_mm.protection.moments import Directions, Moments
-from parsp_mm.protection.updates import ConstrainedUpdate
+from parsp_mm.protection.updates import ConstrainedUpdate, summed
 
 MOMENTUM = 0.8
 # A direction learns as fast as its gain, up to about this.
@@ -65,8 +64,7 @@ class DampedUpdate(ConstrainedUpdate):
         self._memory, self._stiffness, self._limit = memory, stiffness, limit
 
     def penalty(self) -> Tensor:
-        costs = [layer.cost() for layer in self.layers]
-        return self._stiffness * torch.stack([cost.to(costs[0].device) for cost in costs]).sum()
+        return self._stiffness * summed(layer.cost() for layer in self.layers)
 
     def optimiser(self, parameters: Sequence[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         return EvenSteps(parameters, {"lr": lr})
@@ -78,7 +76,7 @@ class DampedUpdate(ConstrainedUpdate):
             return deltas
         share = self._limit / worst
         notice(f"  The update would disturb an earlier task by {worst:.3f}, so it is cut to {share:.0%} of its size.")
-        return {key: replace(delta, values=delta.values * share) for key, delta in deltas.items()}
+        return scaled(deltas, share)
 
 
 class EvenSteps(torch.optim.Optimizer):

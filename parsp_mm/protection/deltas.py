@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from parsp_mm.errors import ParspError, require
-from parsp_mm.model.blocks import Slice, Weight
+from parsp_mm.model.blocks import Slice
+from parsp_mm.model.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,10 @@ class Delta:
         return total
 
 
+def scaled(deltas: Mapping[str, Delta], share: float) -> dict[str, Delta]:
+    return {key: delta if share == 1 else replace(delta, values=delta.values * share) for key, delta in deltas.items()}
+
+
 def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
     parts = {f"{key}/{part.name}": getattr(delta, part.name) for key, delta in deltas.items() for part in fields(Delta)}
     return {name: tensor for name, tensor in parts.items() if tensor is not None}
@@ -65,15 +70,15 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Delta]:
 
 @torch.no_grad()
 def merge(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> None:
-    """`W + delta` in fp32, rounded once to the weight's dtype."""
     strangers = sorted(deltas.keys() - weights.keys())
     require(not strangers, f"the update is for weights that this model lacks: {', '.join(strangers[:3])}")
     for key, delta in deltas.items():
-        values = weights[key].values
         try:
-            values[delta.where] = (values[delta.where].float() + delta.dense().to(values.device)).to(values.dtype)
+            weights[key].add(delta.where, delta.dense())
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError) as error:
-            raise ParspError(f"the update does not fit weight '{key}' of shape {tuple(values.shape)}") from error
+            raise ParspError(f"the update does not fit weight '{key}' of shape {tuple(weights[key].shape)}") from error
 
 
 def with_delta(weight: Weight, delta: Delta) -> Tensor:
@@ -87,7 +92,7 @@ def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta])
     """The norm of what a merge would add to weights below fp32, less the deltas."""
     errors = []
     for key, delta in deltas.items():
-        if (values := weights[key].values).dtype != torch.float32:
+        if weights[key].remainder is None and (values := weights[key].values).dtype != torch.float32:
             exact = values[delta.where].float() + delta.dense().to(values.device)
             errors.append(float(torch.dist(exact.to(values.dtype).float(), exact)))
     return math.hypot(*errors)
@@ -97,14 +102,15 @@ def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta])
 def reverting(weights: Mapping[str, Weight], deltas: Mapping[str, Delta], *, keep: bool) -> Iterator[None]:
     """Put the old bits back where the deltas go, if the block fails or `keep` is off."""
     before = {key: weights[key].values[delta.where].to("cpu", copy=True) for key, delta in deltas.items()}
-    finished = False
+    remainders, finished = {key: weights[key].remainder for key in deltas}, False
     try:
         yield
         finished = True
     finally:
         if not (finished and keep):
             for key, old in before.items():
-                weights[key].values[deltas[key].where] = old.to(weights[key].values.device)
+                weights[key].put(deltas[key].where, old)
+                weights[key].remainder = remainders[key]
 
 
 @contextmanager

@@ -23,12 +23,12 @@ def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, T
     rows = [Encoded.of(prompt, tokens[:ANSWER_TOKENS]) for prompt, tokens in zip(prompts, ended, strict=True)]
     if not rows:
         return {}
-    best = [chances.topk(min(LIKELIEST, chances.shape[1] - 1)) for chances in _log_chances(backbone, rows)]
+    tokens, log_chances = likeliest(backbone, rows)
     return {
         "tokens": torch.tensor([token for row in rows for token in row.tokens]),
         "lengths": torch.tensor([(len(row.prompt), len(row.targets)) for row in rows]),
-        "likeliest": torch.cat([one.indices for one in best]).int(),
-        "log_chances": torch.cat([one.values for one in best]),
+        "likeliest": tokens.int(),
+        "log_chances": log_chances,
     }
 
 
@@ -39,8 +39,19 @@ def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
     for chances in _log_chances(backbone, rows):
         found.append(chances.gather(1, base["likeliest"][start : start + len(chances)].long()))
         start += len(chances)
-    before, after = (_with_rest(one.double()) for one in (base["log_chances"], torch.cat(found)))
-    return max(0.0, float((before.exp() * (before - after)).sum(dim=1).mean()))
+    return max(0.0, float(divergence(base["log_chances"].double(), torch.cat(found).double())))
+
+
+def likeliest(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
+    """For each target, the likeliest tokens and their log-probabilities."""
+    best = [chances.topk(min(LIKELIEST, chances.shape[1] - 1)) for chances in _log_chances(backbone, rows)]
+    return torch.cat([one.indices for one in best]), torch.cat([one.values for one in best])
+
+
+def divergence(before: Tensor, after: Tensor) -> Tensor:
+    """The mean over positions, from the log-probabilities of the same tokens."""
+    before, after = _with_rest(before), _with_rest(after)
+    return (before.exp() * (before - after)).sum(dim=1).mean()
 
 
 def _with_rest(log_chances: Tensor) -> Tensor:

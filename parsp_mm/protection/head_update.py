@@ -5,10 +5,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.task_heads import TaskHeads
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import PARAMETER_NAME
-from parsp_mm.protection.updates import Update
+from parsp_mm.protection.updates import Backward, Update
 
 
 class WithHeads(Update):
@@ -34,6 +35,14 @@ class WithHeads(Update):
 
     def kept_apart(self) -> dict[str, Tensor]:
         return self._body.kept_apart()
+
+    def rehearse(self, backward: Backward, rows: list[Encoded], old: list[Encoded]) -> Tensor | None:
+        def afresh(some: list[Encoded]) -> Tensor:
+            # A rule that takes several gradients clears only those of its own parameters.
+            self._free.grad = None
+            return backward(some)
+
+        return self._body.rehearse(afresh, rows, old)
 
     def penalty(self) -> Tensor | float:
         return self._body.penalty()

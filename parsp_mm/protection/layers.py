@@ -39,7 +39,7 @@ class ConstrainedLayer(nn.Module, ABC):
 
     def attach(self, undo: ExitStack) -> nn.Parameter:
         module = self.part.matrix.module
-        module.add_module(PARAMETER_NAME, self.to(next(module.parameters()).device))
+        module.add_module(PARAMETER_NAME, self.to(self.part.matrix.weight.parameter.device))
         undo.callback(delattr, module, PARAMETER_NAME)
         undo.enter_context(module.register_forward_hook(_run_layer))
         return self.free

@@ -89,7 +89,7 @@ def observe(
             wanted[index][at] = kind
     passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
     order = [kind for group in passes for index in group for kind in wanted[index].values()]
-    found = Trace(len(order))
+    found = Trace(len(order), columns={block.output.module: block.columns_of(units_of(block)) for block in blocks})
     inputs = [module for block in blocks for module in (block.output.module, block.residual)]
     outputs = [module for block in blocks if block.post_norm for module in (block.output.module, block.post_norm)]
     for group in progress(passes, "observing"):
@@ -102,7 +102,7 @@ def observe(
 
     activities = {}
     for block in blocks:
-        keys = found.inputs.pop(block.output.module)[:, block.columns_of(units_of(block))]
+        keys = found.inputs.pop(block.output.module)
         require(bool(keys.isfinite().all()), f"the activations in layer {block.layer} are not finite; lower the rate")
         gain = (
             length(found.outputs[block.post_norm]) / length(found.outputs[block.output.module])

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.model.blocks import Kernel, Matrix, override_forward
+from parsp_mm.model.blocks import Matrix, override_forward
+from parsp_mm.model.weights import Kernel
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import PARAMETER_NAME
 from parsp_mm.protection.updates import Update

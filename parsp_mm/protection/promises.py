@@ -44,9 +44,9 @@ def merge_and_measure(backbone: Backbone, deltas: Mapping[str, Delta], region: R
     free = {part.matrix.key: part.mask().cpu() for part in region_slices(backbone, region or {})}
     found = Measured()
     for key, delta in deltas.items():
-        before = backbone.weights[key].values.to("cpu", torch.float64) if key in backbone.weights else torch.empty(0)
+        before = backbone.weights[key].exact().double() if key in backbone.weights else torch.empty(0)
         merge(backbone.weights, {key: delta})
-        moved = backbone.weights[key].values.to("cpu", torch.float64) - before
+        moved = backbone.weights[key].exact().double() - before
         stray = moved.masked_fill(free[key], 0) if key in free else moved
         values = delta.dense().double()
         found.entries_outside += int(stray.count_nonzero())

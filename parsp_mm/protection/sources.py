@@ -88,10 +88,12 @@ def _traces(
 
 
 @torch.no_grad()
-def sampled_patches(backbone: Backbone, rows: Sequence[Encoded], count: int | None, seed: int) -> dict[str, Tensor]:
+def sampled_patches(
+    backbone: Backbone, rows: Sequence[Encoded], count: int | None, seed: int, only: str | None = None
+) -> dict[str, Tensor]:
     """By source, about `count` of the vectors that a classifier's matrices read. Each layer has its own positions."""
     matrices = by_source(backbone.matrices)
-    found: dict[str, list[Tensor]] = {source: [] for source in ranks.share(list(matrices))}
+    found: dict[str, list[Tensor]] = {source: [] for source in ([only] if only else ranks.share(list(matrices)))}
     generators = {source: torch.Generator().manual_seed(seed) for source in found}
 
     def keep(source: str, share: float, _: nn.Module, args: tuple[Tensor, ...]) -> None:

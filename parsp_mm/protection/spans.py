@@ -1,7 +1,7 @@
 """The memory of the gradient-projection family: per input, directions cut by a threshold, each with a strength."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import torch
@@ -85,6 +85,8 @@ class Seen:
     inputs: Tensor
     gradients: Tensor
     earlier_tasks: int
+    groups: Sequence[Tensor] = ()
+    """The inputs again, by the rule's groups of rows."""
 
 
 class Rule(Protocol):
@@ -93,6 +95,8 @@ class Rule(Protocol):
 
     @property
     def uses_gradients(self) -> bool: ...
+
+    def grouped(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> list[Sequence[Encoded]]: ...
 
     def absorb(self, state: Mapping[str, Tensor], seen: Seen) -> State: ...
 
@@ -103,7 +107,9 @@ class Spans(Memory):
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         matrices = by_source(backbone.matrices)
-        inputs = self._inputs(backbone, sample(rows, self.rows, seed), seed) if self.rule.uses_inputs else {}
+        groups = self.rule.grouped(backbone, sample(rows, self.rows, seed), seed) if self.rule.uses_inputs else []
+        each = replace(self, positions=self.positions and max(1, self.positions // max(1, len(groups))))
+        inputs = [each._inputs(backbone, group, seed) for group in groups]
         gradients = {}
         if self.rule.uses_gradients:
             by_matrix = gradient_rows(backbone, backbone.matrices, sample(rows, self.gradient_rows, seed))
@@ -111,14 +117,15 @@ class Spans(Memory):
         tensors: State = {}
         for source in ranks.share(list(matrices)):
             state, none = self.state(source), torch.zeros(0, matrices[source].columns)
-            read, gradient = inputs.pop(source, none), gradients.pop(source, none)
-            is_finite = bool(read.isfinite().all() and gradient.isfinite().all())
+            read, gradient = [own.pop(source, none) for own in inputs] or [none], gradients.pop(source, none)
+            is_finite = all(one.isfinite().all() for one in (*read, gradient))
             require(is_finite, f"the activations at '{source}' are not finite; lower the learning rate")
             if projector := self.projector(source):
                 # Algorithm 1 stacks the gradient as the task's own steps saw it.
                 gradient = projector.apply(gradient)
             tasks = int(state.get("tasks", 0))
-            seen = Seen(folded(read.T), gradient.T.double(), tasks)
+            parts = [folded(one.T) for one in read]
+            seen = Seen(folded(*parts) if parts[1:] else parts[0], gradient.T.double(), tasks, parts)
             state = self.rule.absorb({name: tensor.double() for name, tensor in state.items()}, seen)
             covered = (state["basis"].T @ seen.inputs).square().sum() / seen.inputs.square().sum()
             state |= {"tasks": torch.tensor(tasks + 1), "covered": covered.nan_to_num(-1)}

@@ -1,7 +1,7 @@
 """Updates: what a method puts on a model while one task trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,10 +11,15 @@ from torch import Tensor, nn
 
 from parsp_mm.errors import require, unknown
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.blocks import Slice, Weight
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.blocks import Slice
+from parsp_mm.model.weights import Weight
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer, project_off
 from parsp_mm.protection.region import Region
+
+Backward = Callable[[list[Encoded]], Tensor]
+"""Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
 
 
 class Update(ABC):
@@ -38,9 +43,19 @@ class Update(ABC):
         """For our own loop. None: the method's usual one."""
         return None
 
+    def rehearse(self, backward: Backward, rows: list[Encoded], old: list[Encoded]) -> Tensor | None:
+        """As the method's, for a rule that needs the update. None: the method's is used."""
+        return None
+
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""
         return 0.0
+
+
+def summed(scalars: Iterable[Tensor]) -> Tensor:
+    """They may lie on different devices."""
+    first, *others = scalars
+    return torch.stack([first, *(one.to(first.device) for one in others)]).sum()
 
 
 @contextmanager
@@ -131,19 +146,24 @@ class DirectUpdate(Update):
 class RectifiedUpdate(DirectUpdate):
     """Eq. 5 and Appendix C as printed: a mask hook, then a projector hook, on each selected matrix's gradient."""
 
-    def __init__(self, backbone: Backbone, slices: Sequence[Slice], bases: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, backbone: Backbone, slices: Sequence[Slice], bases: Mapping[str, Tensor], mask_again: bool = False
+    ) -> None:
         super().__init__(backbone, [part.matrix.key for part in slices])
         self._slices = slices
-        self._bases = bases
+        self._bases, self._mask_again = bases, mask_again
 
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
         parameters = super().attach(undo)
         for part in self._slices:
             weight = part.matrix.weight
-            undo.enter_context(weight.parameter.register_hook(partial(torch.mul, weight.orient(part.mask()))))
+            mask = partial(torch.mul, weight.orient(part.mask()))
+            undo.enter_context(weight.parameter.register_hook(mask))
             if (basis := self._bases.get(part.matrix.key)) is not None:
-                projector = partial(self._project, weight, basis.to(weight.values.device))
+                projector = partial(self._project, weight, basis.to(weight.parameter.device))
                 undo.enter_context(weight.parameter.register_hook(projector))
+                if self._mask_again:
+                    undo.enter_context(weight.parameter.register_hook(mask))
         return parameters
 
     def deltas(self) -> dict[str, Delta]:

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from parsp_mm.console import progress
 from parsp_mm.errors import ParspError
-from parsp_mm.hashing import fingerprint
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Method, make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import from_tensors
@@ -63,7 +62,7 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
         except ParspError as error:
             audit.failures.append(f"{task.name}: {error}; no later task can be checked")
             break
-        rebuilt = fingerprint(backbone.model) == task.fingerprint
+        rebuilt = backbone.fingerprint() == task.fingerprint
         earlier = [entry.name for entry in run.record.remembered if entry.stage < stage]
         moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if isinstance(memory, Moments) else {}
         cells = dict(zip(COLUMNS, _row(backbone, task, measured, rebuilt, moved), strict=True))

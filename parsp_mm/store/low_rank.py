@@ -11,6 +11,8 @@ from torch import Tensor
 from parsp_mm.errors import require
 from parsp_mm.files import write_tensors
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.experts import SideBySide
+from parsp_mm.model.weights import shape_of
 from parsp_mm.protection.deltas import Delta, from_tensors
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import update_file
@@ -33,11 +35,11 @@ class LowRank:
 
 
 def summed_changes(run: RunFolder, backbone: Backbone) -> dict[str, Tensor]:
-    linear = {matrix.key: matrix for matrix in backbone.matrices}
+    linear = {matrix.key: matrix for matrix in backbone.matrices if not isinstance(matrix.weight, SideBySide)}
     changes: dict[str, Tensor] = {}
     for stage in range(1, len(run.record.tasks) + 1):
         for key, delta in from_tensors(run.tensors(update_file(stage))).items():
-            require(key in linear, f"this run changed {key}, which no LoRA adapter can hold; export a checkpoint")
+            require(key in linear, f"this run changed {key}, which our LoRA adapter cannot hold; export a checkpoint")
             changes.setdefault(key, torch.zeros(linear[key].shape))[delta.where] += delta.dense()
     require(bool(changes), "this run has changed no weight")
     return changes
@@ -64,7 +66,7 @@ def cut_to_rank(run: RunFolder, backbone: Backbone, rank: int | None) -> LowRank
 
     if rank is None:
         # Its entries take four bytes, and those of most published models two.
-        room = LARGEST_SHARE_OF_BASE * sum(one.numel() for one in backbone.model.parameters()) / 2
+        room = LARGEST_SHARE_OF_BASE * sum(shape_of(one).numel() for one in backbone.model.parameters()) / 2
         small = [one for one in SERVED_RANKS if one * sum(sum(change.shape) for change in changes.values()) <= room]
         rank = next((one for one in small if kept(one) >= WANTED_EFFECT), max(small, default=SERVED_RANKS[0]))
     deltas = {}

@@ -2,16 +2,22 @@
 
 from typing import Any
 
-TRAINING = {"dropout": True, "rows_per_medium": 1, "undo_depth": 2}
+TRAINING = {"dropout": True, "rows_per_medium": 1, "undo_depth": 2, "round_each_task": True, "drift_budget": None}
 PARSP = {
     "projection": "hard",
+    "experts": False,
     "depth_cost": 0.0,
     "source": "activations",
     "gradient_rows": 64,
     "coverage_target": None,
     "memory_budget_gb": 4.0,
 }
-METHODS = {"parsp": PARSP, "parsp-paper": PARSP}
+METHODS: dict[str, dict[str, Any]] = {
+    "parsp": PARSP,
+    "parsp-paper": PARSP,
+    "o-lora": {"form": "simple"},
+    "data": {"form": "simple"},
+}
 TASK: dict[str, Any] = {
     **dict.fromkeys(["train", "validation", "test", "format", "dataset", "lr", "epochs", "max_seconds"]),
     **dict.fromkeys(
@@ -27,6 +33,8 @@ TASK: dict[str, Any] = {
     "encoding": None,
     "reading": 1,
     "corrects": False,
+    "find_boundaries": False,
+    "stretch": None,
     "mirror": False,
     "cut": "middle",
 }

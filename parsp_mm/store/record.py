@@ -27,6 +27,7 @@ class Setup:
     training: dict[str, Any]
     seed: int
     dtype: str = "auto"
+    quantization: str | None = None
     system: str | None
     max_tokens: int | None
     processor: dict[str, Any] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from parsp_mm.model.wording import keep_wording
 from parsp_mm.protection.deltas import from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import JOINED_MODEL, heads_file, update_file
+from parsp_mm.store.record import JOINED_MODEL, Setup, heads_file, update_file
 
 BASE = "base"
 """In place of a task: before any of them."""
@@ -33,7 +33,7 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     place = name if model else at_revision(name, setup.revision)
     prompting = setup.prompting
     skeleton = load_skeleton(place, setup.adapter, setup.processor, **prompting)
-    weights = load_weights(place, skeleton.auto_class, setup.dtype, device, setup.seed)
+    weights = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
     require(
         fingerprint(weights) == run.record.base.fingerprint,
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
@@ -42,6 +42,7 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
         notice("The run goes on with the chat template that it recorded, which is not the base model's.")
     backbone = bind(type(skeleton.adapter), weights, skeleton.processor, **prompting)
     keep_wording(backbone, setup.wording)
+    make_ready(backbone, setup)
     require(
         run.record.base.tokenizer in (None, tokenizer_fingerprint(backbone)),
         f"the tokenizer has changed: that of '{name}' is not the one with which {run.path} was trained",
@@ -49,6 +50,14 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     if model:
         setup.model = str(Path(name).resolve()) if Path(name).is_dir() else name
     return backbone
+
+
+def make_ready(backbone: Backbone, setup: Setup) -> None:
+    """The settings that decide which weights a run's updates go to, and how they add up."""
+    if setup.method.get("experts"):
+        backbone.open_experts()
+    if not setup.training["round_each_task"]:
+        backbone.keep_remainders()
 
 
 def _joined_model(run: RunFolder) -> Path | None:
@@ -82,6 +91,6 @@ def apply_updates(run: RunFolder, backbone: Backbone, stage: int) -> None:
         merge(backbone.weights, from_tensors(run.tensors(update_file(earlier))))
     put_heads(run, backbone, stage)
     require(
-        stage == 0 or fingerprint(backbone.model) == run.record.tasks[stage - 1].fingerprint,
+        stage == 0 or backbone.fingerprint() == run.record.tasks[stage - 1].fingerprint,
         f"{run.path}: the stored updates do not give the weights that the run recorded; see `parsp audit`",
     )

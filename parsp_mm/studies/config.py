@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from parsp_mm.data.boundaries import divided
 from parsp_mm.data.task import SPLITS, Task, as_locations
 from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
 from parsp_mm.registry import anchor_reference, formats, metrics
@@ -57,6 +58,7 @@ class Config:
     training: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantization: Literal["nf4"] | None = None
     device: str = "auto"
     system: str | None = None
     max_tokens: int | None = None
@@ -137,7 +139,7 @@ def parse_task(given: object, where: str, folder: Path) -> Task:
 
 
 def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
-    """Check the keys; `folder` is what paths are relative to. No data is read yet."""
+    """Check the keys; `folder` is what paths are relative to. Only rows to be divided are read yet."""
     # Here, since they bring in torch, which reading a task's rows does not need.
     from parsp_mm.methods.method import method_class
     from parsp_mm.model.templates import read_template
@@ -151,6 +153,7 @@ def parse_config(raw: Mapping[str, Any], folder: Path) -> Config:
         parse_task(config.task_defaults | task if isinstance(task, dict) else task, f"tasks.{index}", folder)
         for index, task in enumerate(config.tasks)
     ]
+    tasks = [part for task in tasks for part in divided(task)]
     anchors = [parse_task(anchor, f"anchors.{index}", folder) for index, anchor in enumerate(config.anchors)]
     names = [task.name for task in (*anchors, *tasks)]
     for task in (*anchors, *tasks):

@@ -54,7 +54,7 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
     joiner = joiners.get(load_config(join.encoder).model_type)
     skeleton = load_skeleton(config.model, config.adapter, config.processor)
     require(not skeleton.frozen_encoders, f"'{config.model}' has an encoder already; join a plain language model")
-    weights = load_weights(config.model, skeleton.auto_class, "float32", config.device)
+    weights = load_weights(config.model, skeleton, "float32", config.device)
     language = bind(config.adapter, weights, skeleton.processor)
     check_before_training(language)
     with (

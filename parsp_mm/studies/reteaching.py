@@ -28,6 +28,7 @@ def config_of(run: RunFolder) -> dict[str, Any]:
             for key in ("model", "seed", "system", "max_tokens", "training", "template_options")
         },
         **{key: value for key, value in (record.config or {}).items() if key in ("zero_shot", "scoring", "dtype")},
+        "quantization": setup.quantization,
         "method": setup.method | ({"lr": None} if is_default else {}),
         "anchors": [anchor.settings for anchor in anchors],
         "tasks": [task.settings for task in record.tasks],

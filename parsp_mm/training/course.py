@@ -1,7 +1,7 @@
 """A model with its run: what it has learned, what is remembered of that, and how it scores."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
 from parsp_mm.data.task import SPLITS, Task
 from parsp_mm.errors import from_settings, require
-from parsp_mm.hashing import derive_seed, fingerprint, sample
+from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.methods.baselines.full import Full
 from parsp_mm.methods.method import Method, make_method
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
-from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights, tokenizer_fingerprint
+from parsp_mm.model.loading import at_revision, bind, commit_of, load_skeleton, load_weights, tokenizer_fingerprint
 from parsp_mm.model.stopping import make_end_reachable
 from parsp_mm.model.wording import wording_of
 from parsp_mm.protection.capacity import capacity_warnings
@@ -41,7 +41,7 @@ from parsp_mm.store.record import (
     memory_file,
     without_secrets,
 )
-from parsp_mm.store.restoring import apply_updates, load_base, require_consent, stage_after
+from parsp_mm.store.restoring import apply_updates, load_base, make_ready, require_consent, stage_after
 from parsp_mm.store.undoing import truncate
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.general import OWN_ANCHOR, General
@@ -70,15 +70,21 @@ class Course:
     def start(cls, model: Any, processor: Any, adapter: str | type[Adapter], method: Method, setup: Setup) -> "Course":
         ranks.require_whole_weights()
         backbone = bind(adapter, model.eval(), processor, **setup.prompting)
+        make_ready(backbone, setup)
         method.check(backbone)
+        setup.quantization = "nf4" if backbone.is_quantised else None
+        method.require_fit_for(setup.quantization)
         check_before_training(backbone)
         make_end_reachable(backbone)
         name = model.name_or_path
         setup.model = str(Path(name).resolve()) if name and Path(name).is_dir() else name
-        setup.dtype, setup.revision = backbone.dtype_name, getattr(model.config, "_commit_hash", None) or setup.revision
+        setup.dtype, setup.revision = backbone.dtype_name, commit_of(name, setup.revision)
         units = {block.key: block.units for block in backbone.blocks}
         base = Base(
-            fingerprint=fingerprint(model), size=backbone.size, units=units, tokenizer=tokenizer_fingerprint(backbone)
+            fingerprint=backbone.fingerprint(),
+            size=backbone.size,
+            units=units,
+            tokenizer=tokenizer_fingerprint(backbone),
         )
         return cls(backbone, method, RunFolder(Record(setup=setup, base=base)))
 
@@ -87,7 +93,8 @@ class Course:
         # Wrong settings should not wait for the weights.
         skeleton = load_skeleton(place := at_revision(setup.model, setup.revision), adapter, setup.processor)
         method.check(skeleton)
-        model = load_weights(place, skeleton.auto_class, setup.dtype, device, setup.seed)
+        method.require_fit_for(setup.quantization)
+        model = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
         setup.processor = without_secrets(setup.processor)
         model.name_or_path = setup.model
         return cls.start(model, skeleton.processor, adapter, method, setup)
@@ -120,6 +127,8 @@ class Course:
         else:
             require_consent(name, trust_code)
             method = make_method(run.record.setup.method)
+        if reading_only:
+            method.require_mergeable()
         backbone = load_base(run, model, device, trust_code)
         check_before_training(backbone)
         apply_updates(run, backbone, len(run.record.tasks))
@@ -172,7 +181,12 @@ class Course:
     def answering(self) -> Iterator[None]:
         # During a task, its update is on the model already.
         kept_apart = {} if self.is_training else self.kept_apart()
-        with self.backbone.evaluating(), self.method.answering(self.backbone, kept_apart):
+        with (
+            self.backbone.evaluating(),
+            self.backbone.exactly(),
+            self.backbone.mixing_types() if self.is_training else nullcontext(),
+            self.method.answering(self.backbone, kept_apart),
+        ):
             yield
 
     def require_idle(self) -> None:
@@ -181,7 +195,7 @@ class Course:
     def require_untouched(self) -> None:
         self.require_idle()
         require(
-            fingerprint(self.backbone.model) == self.fingerprint,
+            self.backbone.fingerprint() == self.fingerprint,
             "the model's weights were changed outside the learner (unfrozen, cast or edited), "
             "so the run could no longer rebuild them",
         )
@@ -193,7 +207,10 @@ class Course:
         for key in ("name", *self.method.fixed_keys):
             is_same = {"name": method.get("name", setup.method["name"]), **changed.to_dict()}[key] == setup.method[key]
             require(is_same, f"method.{key} cannot change within a run; `parsp run DIR --out NEW` teaches it anew")
-        setup.training = asdict(from_settings(Training, {**setup.training, **training}, "training"))
+        settings = from_settings(Training, {**setup.training, **training}, "training")
+        is_same = settings.round_each_task == setup.training["round_each_task"]
+        require(is_same, "training.round_each_task cannot change within a run")
+        setup.training = asdict(settings)
         self.method, setup.method = changed, setup.method | changed.to_dict()
         if max_tokens:
             setup.max_tokens = max_tokens

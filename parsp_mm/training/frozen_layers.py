@@ -90,6 +90,8 @@ class FrozenLayers:
             self._store(rows)
             with backbone.batch(rows) as batch, self.skipping(batch):
                 found = backbone.logits(batch.inputs, batch.answer_positions)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
             return False
         return agree(backbone, found, answer_logits(backbone, rows))

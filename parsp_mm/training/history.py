@@ -23,7 +23,8 @@ def undo(course: Course, task: str | None) -> None:
         heads.put(backbone.task_heads.classes, backbone.task_heads.values())
     with torch.no_grad():
         for key, weight in course.backbone.weights.items():
-            weight.values.copy_(backbone.weights[key].values)
+            weight.put(..., backbone.weights[key].values)
+            weight.remainder = backbone.weights[key].remainder
     course.run = course.scorer.run = run
     for name in undone:
         course.scorer.known.pop(name, None)

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from parsp_mm.data.boundaries import divided
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media_rows import with_checked_media
 from parsp_mm.data.metric import Prediction
@@ -62,6 +63,7 @@ class Learner:
         training: Mapping[str, Any] | None = None,
         revision: str | None = None,
         dtype: str = "auto",
+        quantization: str | None = None,
         device: str = "auto",
         processor: Mapping[str, Any] | None = None,
         seed: int = 0,
@@ -74,7 +76,7 @@ class Learner:
         setup = _setup(adapter, method, training, seed=seed, system=system, max_tokens=max_tokens)
         setup.chat_template, setup.template_options = read_template(chat_template), dict(template_options or {})
         setup.model, setup.dtype, setup.processor = str(model), dtype, dict(processor or {})
-        setup.revision = revision
+        setup.revision, setup.quantization = revision, quantization
         return cls._of(Course.from_base(adapter, _as_method(method), setup, device))
 
     @classmethod
@@ -115,8 +117,9 @@ class Learner:
 
     def learn(self, task: Task) -> dict[str, float | None]:
         """Learn a task, and return the scores of every task and anchor after it."""
-        with Session(self._course, _as_task(task)) as session:
-            session.train()
+        for part in divided(_as_task(task)):
+            with Session(self._course, part) as session:
+                session.train()
         return dict(self._course.record.scores[-1])
 
     def undo(self, to: str | None = None) -> None:
@@ -136,10 +139,11 @@ class Learner:
         """
         require(not self._course.method.keeps_rows, "replay needs `learn`; in your own loop, mix in old rows yourself")
         self._course.require_idle()
-        self._reference = frozen_twin(self.model)
         try:
-            with Session(self._course, _as_task(task)), as_default_reference(self._reference):
-                yield self.model
+            with self._course.backbone.exactly():
+                self._reference = frozen_twin(self.model)
+                with Session(self._course, _as_task(task)), as_default_reference(self._reference):
+                    yield self.model
         finally:
             self._reference = None
 

@@ -13,17 +13,16 @@ from typing import Literal
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from parsp_mm import ranks
 from parsp_mm.console import notice, progress
 from parsp_mm.errors import ParspError, require, require_positive
 from parsp_mm.hashing import derive_seed
-from parsp_mm.methods.method import Backward, Method
+from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
-from parsp_mm.model.evaluation import summed_loss
-from parsp_mm.protection.updates import Update, seeded
+from parsp_mm.model.losses import summed_loss, target_losses
+from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
@@ -56,12 +55,17 @@ class Training:
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     undo_depth: int = 2
     """For how many of the last tasks the memory is kept as it was before them."""
+    round_each_task: bool = False
+    """True: on a bf16 model, what each task's merge loses to rounding is gone."""
+    drift_budget: float | None = None
+    """A task's update is scaled down until the run's drift is within it."""
     log_with: Literal["tensorboard", "wandb"] | None = None
 
     def __post_init__(self) -> None:
         require_positive(
             self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
         )
+        require_positive(self, "drift_budget")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         require(self.undo_depth >= 0, f"undo_depth must not be negative, not {self.undo_depth}")
         require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
@@ -88,23 +92,11 @@ def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
     return [row for run in random.Random(seed).sample(runs, len(runs)) for row in run]
 
 
-def _autocast(backbone: Backbone) -> torch.autocast:
-    """Trained weights are fp32 even in a bf16 model.
-
-    This overrides accelerate's own setting, which is one per process and may be left over from a user's trainer.
-    """
-    return torch.autocast(backbone.device.type, torch.bfloat16, enabled=backbone.dtype == torch.bfloat16)
-
-
 def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0) -> Tensor:
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
-    logits = backbone.logits(batch.inputs, batch.answer_positions)
-    if margin:
-        owed = [-margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
-        targets, handicaps = (sent(one[:, None], logits.device) for one in (batch.targets, torch.tensor(owed).float()))
-        logits = logits.scatter_add(1, targets, handicaps)
-    losses = cross_entropy(logits, sent(batch.targets, logits.device), reduction="none")
-    return (losses * sent(batch.weights, logits.device)).sum()
+    owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
+    losses = target_losses(backbone, batch, torch.tensor(owed).float() if margin else None)
+    return (losses * sent(batch.weights, losses.device)).sum()
 
 
 class _Objective(nn.Module):
@@ -116,7 +108,7 @@ class _Objective(nn.Module):
         self._backbone, self._objective = backbone, objective
 
     def forward(self, batch: Batch) -> Tensor:
-        with _autocast(self._backbone):
+        with self._backbone.mixing_types():
             return self._objective(self._backbone, batch)
 
 
@@ -204,7 +196,8 @@ class TaskTrainer:
             return backward(rows)
         generator = random.Random(derive_seed(self.seed, "rehearsal", step))
         old = generator.sample(self.reservoir, min(len(rows), len(self.reservoir)))
-        return self.method.rehearse(backward, rows, old, parameters)
+        loss = self.update.rehearse(backward, rows, old)
+        return self.method.rehearse(backward, rows, old, parameters) if loss is None else loss
 
     def _backward(
         self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
@@ -226,14 +219,16 @@ class TaskTrainer:
                 frozen.skipping(batch),
                 nullcontext() if is_last else accelerator.no_sync(objective),
             ):
-                loss = objective(batch) * weight / targets + (self.update.penalty() if start == 0 else 0.0)
+                loss = objective(batch) * weight / targets
+                penalty = self.update.penalty() if start == 0 else 0.0
+                loss = loss + (penalty.to(loss.device) if isinstance(penalty, Tensor) else penalty)
                 accelerator.backward(loss)
             losses.append(loss.detach())
         self.backbone.set_training(False)
         return ranks.total(torch.stack(losses).sum()) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
-        with _autocast(self.backbone):
+        with self.backbone.mixing_types():
             total = sum(ranks.gather(summed_loss(self.backbone, ranks.share(rows))))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)

@@ -1,6 +1,7 @@
 """The session: begin a task, let anyone train it, then finish or discard it."""
 
 import math
+from bisect import bisect_left
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,11 +13,11 @@ from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
-from parsp_mm.hashing import digest, fingerprint, sample
+from parsp_mm.hashing import digest, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.evaluation import mean_score
-from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, to_tensors
+from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.updates import Update, attached
@@ -33,6 +34,7 @@ from parsp_mm.training.snapshots import History
 ROWS_FOR_STARTING_HEAD = 1024
 DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
+BUDGET_STEPS = 16
 
 
 def require_answers_alone(task: Task) -> None:
@@ -67,6 +69,7 @@ class Session:
         count = course.method.frozen_layers(self.backbone)
         self._frozen = FrozenLayers.below(self.backbone, count, course.encode(task, "train"))
         with ExitStack() as undo:
+            undo.enter_context(self.backbone.exactly())
             if self._frozen.count:
                 undo.enter_context(self._frozen.serving())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
@@ -75,7 +78,12 @@ class Session:
                 self.backbone, digest(course.fingerprint, task.digest("train"), self.update.region)
             )
             self.parameters = undo.enter_context(attached(self.backbone, self.update, course.seed(task, "start")))
-            checkpoints.attach(undo, self.update, self.parameters, mergeable=not course.method.unmergeable)
+            checkpoints.attach(
+                undo,
+                self.update,
+                self.parameters,
+                mergeable=not (course.method.unmergeable or self.backbone.is_quantised),
+            )
             course.is_training = True
             undo.callback(setattr, course, "is_training", False)
             self._undo = undo.pop_all()
@@ -121,6 +129,8 @@ class Session:
             heads = self.update.trained_heads() if isinstance(self.update, WithHeads) else None
         course.require_untouched()
         norm = self._checked_norm(deltas, kept_apart)
+        share = self._share_within_budget(deltas)
+        deltas, norm = scaled(deltas, share), norm * share
         with merged(weights, deltas), self._with_heads(heads, keep=True):
             entry = self._entry(norm)
             scratch = course.workspace.work.within(entry.fingerprint, entry)
@@ -179,6 +189,25 @@ class Session:
             return WithHeads(update, heads, 0 if course.method.keeps_rows else len(course.record.heads(course.stage)))
         return update
 
+    def _share_within_budget(self, deltas: dict[str, Delta]) -> float:
+        course, budget = self.course, self.course.record.setup.training["drift_budget"]
+        if budget is None or not deltas:
+            return 1.0
+
+        def fits(share: float) -> bool:
+            with merged(self.backbone.weights, scaled(deltas, share), keep=False):
+                drift = course.drift()
+            require(drift is not None, "this run has no drift to hold within training.drift_budget")
+            return bool((drift or 0.0) <= budget)
+
+        if fits(1.0):
+            return 1.0
+        # The shares that fit come first.
+        count = bisect_left(range(1, BUDGET_STEPS), True, key=lambda step: not fits(step / BUDGET_STEPS))
+        require(count > 0, f"task '{self.task.name}': the drift budget of {budget:g} is spent; raise it to go on")
+        notice(f"  To keep the drift within {budget:g}, the update is cut to {count / BUDGET_STEPS:.0%} of its size.")
+        return count / BUDGET_STEPS
+
     def _checked_norm(self, deltas: dict[str, Delta], kept_apart: dict[str, Tensor]) -> float:
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in kept_apart.values())
@@ -186,7 +215,7 @@ class Session:
         if norm and (lost := lost_to_rounding(self.backbone.weights, deltas) / norm) > NOTABLE_ROUNDING:
             notice(
                 f"  Warning: merging into {self.backbone.dtype_name} rounds away {lost:.0%} of this update's norm. "
-                "Raise the learning rate, or set dtype: float32."
+                "A new run keeps what is rounded away, unless training.round_each_task is set."
             )
         return norm
 
@@ -194,7 +223,7 @@ class Session:
         setup = self.course.record.setup
         return Learned(
             **self._description,
-            fingerprint=fingerprint(self.backbone.model),
+            fingerprint=self.backbone.fingerprint(),
             overrules=self._overrules,
             max_tokens=setup.max_tokens,
             stage=self.course.stage + 1,

@@ -1,5 +1,6 @@
 """Export a run, and measure what the export's form costs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,17 +10,24 @@ import torch
 
 from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
+from parsp_mm.methods.method import NULL_SPACE
+from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.loading import DTYPES
-from parsp_mm.protection.deltas import Delta, merged
+from parsp_mm.protection.deltas import Delta, from_tensors, merged
+from parsp_mm.protection.moments import Moments
+from parsp_mm.protection.promises import share
 from parsp_mm.report.card import model_card
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.exporting import export, require_free
 from parsp_mm.store.folder import require_begun
 from parsp_mm.store.low_rank import cut_to_rank, save_adapter, summed_changes
+from parsp_mm.store.record import update_file
 from parsp_mm.training.course import Course
 
 NOTABLE_LOSS = 1.5
+LOAD_QUANTISED = "Load it so to get the run's scores."
+HOLDS_QUANTISED = "This checkpoint holds those values, unpacked, plus the change."
 
 
 def ship(
@@ -44,29 +52,54 @@ def ship(
             scores = _rescored(course, "Raise --rank.")
         save = partial(save_adapter, change, backbone, course.run)
     with ExitStack() as undo:
-        if dtype and dtype != backbone.dtype_name:
-            undo.enter_context(_converted(course, DTYPES[dtype], backbone.dtype))
-            facts.append(f"The weights were rounded once, from {backbone.dtype_name} to {dtype}.")
-            scores = _rescored(course, "Export in float32, or with --lora.")
-            undo.enter_context(_converted(course, DTYPES[dtype], DTYPES[dtype]))
-        export(
-            save, folder, {"README.md": model_card(course.record, "peft" if lora else "transformers", scores, facts)}
-        )
+        has_remainders = any(weight.has_remainder for weight in backbone.weights.values())
+        wanted = dtype or backbone.dtype_name
+        if backbone.is_quantised:
+            require(
+                wanted == backbone.dtype_name, f"a quantised run is exported in its own type, {backbone.dtype_name}"
+            )
+            facts.append("The run's base was held in nf4. " + (LOAD_QUANTISED if lora else HOLDS_QUANTISED))
+        elif not lora and (has_remainders or wanted != backbone.dtype_name):
+            if wanted != "float32":
+                facts.append(_cost_of_rounding(course, DTYPES[wanted]))
+                notice(facts[-1])
+                with _converted(backbone, DTYPES[wanted], backbone.dtype):
+                    scores = _rescored(course, "Export in float32, or with --lora.")
+            undo.enter_context(_converted(backbone, DTYPES[wanted], DTYPES[wanted]))
+        card = model_card(course.record, "peft" if lora else "transformers", scores, facts)
+        export(save, folder, {"README.md": card})
 
 
 @contextmanager
-def _converted(course: Course, rounding: torch.dtype, holding: torch.dtype) -> Iterator[None]:
+def _converted(backbone: Backbone, rounding: torch.dtype, holding: torch.dtype) -> Iterator[None]:
     """Scoring holds the rounded values in the run's own type, since bf16 is slow on many CPUs."""
-    before = [(weight, weight.data) for weight in course.backbone.model.parameters()]
-    dtype = course.backbone.model.config.dtype
-    try:
-        for weight, values in before:
-            weight.data = values.to(rounding).to(holding)
+    with ExitStack() as undo:
+        undo.callback(setattr, backbone.model.config, "dtype", backbone.model.config.dtype)
+        exact = [(weight, weight.exact()) for weight in backbone.weights.values() if weight.has_remainder]
+        for parameter in backbone.model.parameters():
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data.to(rounding).to(holding)
+        for weight, values in exact:
+            undo.callback(setattr, weight, "remainder", weight.remainder)
+            weight.remainder = None
+            weight.put(..., values.to(rounding))
         yield
-    finally:
-        course.backbone.model.config.dtype = dtype
-        for weight, values in before:
-            weight.data = values
+
+
+def _cost_of_rounding(course: Course, dtype: torch.dtype) -> str:
+    """Against both promises. Rounding treats each weight alone, so one that no task changed is the rounded base's."""
+    weights, keys = course.backbone.weights, set[str]()
+    for stage in range(1, course.stage + 1):
+        keys |= from_tensors(course.run.tensors(update_file(stage))).keys()
+    errors = {key: (exact := weights[key].exact()).to(dtype).float() - exact for key in sorted(keys)}
+    change = math.hypot(*(task.delta_norm for task in course.record.tasks))
+    error = share(math.hypot(*(float(one.norm()) for one in errors.values())), change)
+    text = f"The trained weights were rounded once, with an error of {error:.0%} of the change's norm"
+    if isinstance(memory := course.memory(), Moments) and errors:
+        columns = {key: delta.columns for key, delta in from_tensors(course.run.tensors(update_file(1))).items()}
+        moved = memory.disturbance({key: Delta(values=errors[key][:, own]) for key, own in columns.items()})
+        return f"{text}, and the error disturbs no task by more than {max(moved):.2g}."
+    return f"{text}, but the error is in no null space." if NULL_SPACE in course.method.promises else f"{text}."
 
 
 def _rescored(course: Course, remedy: str) -> dict[str, float | None]:

@@ -37,7 +37,11 @@ def test_two_tasks_are_learned_audited_and_reloaded(family, tmp_path, no_figures
     after = tiny.weights(learner.model)
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed
-    assert not [name for name in changed if any(part in name for part in ("vis", "experts.", "embed", "norm", "bias"))]
+    assert not [
+        name
+        for name in changed
+        if any(part in name for part in ("vis", "experts.gate", "mlp.gate.", "embed", "norm", "bias"))
+    ]
     assert audit_run(tmp_path / "run").failures == []
     assert tiny.same_weights(after, tiny.weights(Learner.load(tmp_path / "run").model))
 
@@ -54,14 +58,14 @@ def test_layers_with_linear_attention_offer_their_ffn():
     assert [block.key for block in tiny.adapter("qwen3_5_text").blocks] == ["0.ffn", "1.attention", "1.ffn", "2.ffn"]
 
 
-def test_the_run_says_that_routed_experts_stay_frozen(capsys):
-    tiny.learner("qwen3_moe")
-    assert "routed experts of 2 layers" in capsys.readouterr().err
+def test_the_run_says_where_routed_experts_stay_frozen(capsys):
+    tiny.learner("qwen2_moe")
+    assert "routed experts of 3 layers" in capsys.readouterr().err
 
 
-def test_a_model_with_only_routed_experts_learns_through_attention(capsys):
+def test_with_frozen_experts_a_model_learns_through_attention(capsys):
     model = tiny.model("qwen3_moe", mlp_only_layers=[])
-    learner = Learner(model, tiny.tokenizer(), method=METHOD | {"sparsity": 0.9})
+    learner = Learner(model, tiny.tokenizer(), method=METHOD | {"sparsity": 0.9, "experts": False})
     task = tiny.task("colours", metric="nll")
     assert learner.evaluate(task) > learner.learn(task)["colours"]
     assert "not the 90.00% allowed" in capsys.readouterr().err

@@ -82,7 +82,7 @@ def test_runs_with_no_task_or_no_test_rows_can_be_saved_and_compared(parsp, mode
     learner.save(tmp_path / "runs/blind")
     assert (learner.results["matrix"], learner.results["fp"]) == ([[None]], None)
     outcome = parsp("compare", tmp_path / "runs", "--out", tmp_path / "comparison")
-    assert (outcome.status, "empty" in outcome.out) == (0, True)
+    assert (outcome.status, "empty" in outcome.err, "blind" in outcome.out) == (0, True, True)
 
 
 def test_old_rows_are_stored_and_replayed_only_on_request(model_folder, tmp_path):

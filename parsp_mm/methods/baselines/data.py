@@ -1,25 +1,34 @@
-"""DATA (Liao et al. 2025): a low-rank and a high-rank branch on every matrix, weighed by the input itself."""
+"""DATA (Liao et al. 2025): a low-rank and a high-rank branch on every matrix, weighed by the input itself.
+
+It departs from the authors' code in two ways. Each token has its own scale, since theirs sums over the whole pass and
+so sees the answer. And every row is scored with all components, since theirs are chosen by the row's task.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from parsp_mm.errors import require, require_positive
+from parsp_mm.methods.baselines.data_simple import MODULE_NAME, SimpleUpdate
 from parsp_mm.methods.baselines.lora import low_rank_weights
 from parsp_mm.methods.method import Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.updates import Update
+from parsp_mm.protection.updates import Update, summed
 from parsp_mm.registry import register_method
 
-MODULE_NAME = "data_branches"
-COMPONENTS = ("keys", "attention", "weights")
+LAYERS_PER_GROUP = 4
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "authors": {"low_rank": 4, "high_rank": 16, "components": 8, "orthogonality": 1.0},
+    "simple": {"low_rank": 2, "high_rank": 8, "components": 2, "orthogonality": 0.1},
+}
 
 
 @register_method("data")
@@ -27,99 +36,133 @@ COMPONENTS = ("keys", "attention", "weights")
 class Data(Method):
     """The branches go on training from task to task. Each task adds components that weigh them; old ones are frozen."""
 
-    low_rank: int = 2
-    high_rank: int = 8
-    components: int = 2
+    form: Literal["authors", "simple"] = "authors"
+    low_rank: int | None = None
+    """None, here and below: the form's own."""
+    high_rank: int | None = None
+    components: int | None = None
     """Added by each task."""
-    orthogonality: float = 0.1
+    orthogonality: float | None = None
 
     reference_lr = 1e-3
     lr_exponent = 0.4
-    fixed_keys = ("low_rank", "high_rank")
+    fixed_keys = ("form", "low_rank", "high_rank")
     unmergeable = "how much its branches add depends on each input"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.form in DEFAULTS, f"form must be authors or simple, not {self.form!r}")
         require_positive(self, "low_rank", "high_rank", "components")
-        require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
+        require((self.orthogonality or 0) >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
+
+    @property
+    def _sizes(self) -> dict[str, Any]:
+        return {
+            key: usual if (own := getattr(self, key)) is None else own for key, usual in DEFAULTS[self.form].items()
+        }
+
+    def settled(self, backbone: Backbone) -> Self:
+        return replace(super().settled(backbone), **self._sizes)
 
     def check(self, backbone: Backbone) -> None:
         require_units(backbone)
 
     def trained_weights(self, backbone: Backbone) -> int:
-        return low_rank_weights(backbone, self.low_rank + self.high_rank)
+        return low_rank_weights(backbone, self._sizes["low_rank"] + self._sizes["high_rank"])
 
     def begin(self, lesson: Lesson) -> Update:
-        return _DataUpdate(self, lesson.adapter, lesson.kept_apart, self.components)
+        return self._update(lesson.adapter, lesson.kept_apart, self._sizes["components"])
 
     @contextmanager
     def answering(self, backbone: Backbone, kept_apart: Mapping[str, Tensor]) -> Iterator[None]:
         with ExitStack() as undo:
             if kept_apart:
-                _DataUpdate(self, backbone, kept_apart, 0).attach(undo)
+                self._update(backbone, kept_apart, 0).attach(undo)
             yield
+
+    def _update(self, backbone: Backbone, stored: Mapping[str, Tensor], added: int) -> Update:
+        kind, sizes = SimpleUpdate if self.form == "simple" else _AuthorsUpdate, self._sizes
+        return kind((sizes["low_rank"], sizes["high_rank"]), sizes["orthogonality"], backbone, stored, added)
+
+
+class _Scales(nn.Module):
+    """A group of layers' components, [branch, (a, k, w), component, width], and the scales of the present pass."""
+
+    old: Tensor
+
+    def __init__(self, width: int, stored: Tensor | None, added: int) -> None:
+        super().__init__()
+        old = torch.zeros(2, 3, 0, width) if stored is None else stored
+        count = old.shape[2] + added
+        require(count <= width, f"{count} components cannot be orthogonal in a width of {width}; lower `components`")
+        directions = torch.linalg.qr(torch.cat([old, torch.randn(2, 3, added, width)], dim=2).mT).Q.mT
+        self.new = nn.Parameter(directions[:, :, old.shape[2] :].contiguous())
+        self.register_buffer("old", old)
+        self.now = torch.zeros(0)
+
+    @property
+    def components(self) -> Tensor:
+        return torch.cat([self.old, self.new], dim=2)
+
+    def read(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        attention, keys, weights = self.components.unbind(1)
+        queries = normalize(torch.einsum("...d,bjd->...bj", args[0].float(), attention), dim=-1)
+        constants = normalize(keys, dim=-1).sum(dim=-1) / keys.shape[-1] ** 0.5
+        self.now = (queries * constants * weights.sum(dim=-1)).sum(dim=-1).sigmoid()
+
+    def overlap(self) -> Tensor:
+        attention, keys, weights = self.components.unbind(1)
+        rows = torch.stack([attention, normalize(keys, dim=-1), weights])
+        return (rows @ rows.mT - torch.eye(rows.shape[2], device=rows.device)).square().mean()
 
 
 class _Branches(nn.Module):
-    def __init__(self, settings: Data, matrix: Matrix, stored: Mapping[str, Tensor], added: int) -> None:
+    def __init__(self, ranks: tuple[int, int], matrix: Matrix, stored: Mapping[str, Tensor]) -> None:
         super().__init__()
-        rank, width = settings.low_rank + settings.high_rank, matrix.columns
-        self.low_rank = settings.low_rank
-        self.down = nn.Parameter(stored["down"].clone() if stored else torch.randn(rank, width) / width**0.5)
-        self.up = nn.Parameter(stored["up"].clone() if stored else torch.zeros(matrix.rows, rank))
-        new = normalize(torch.randn(added, width)), normalize(torch.randn(added, width)), torch.zeros(added, 2)
-        self.new = nn.ParameterDict({f"new_{name}": tensor for name, tensor in zip(COMPONENTS, new, strict=True)})
-        for name, tensor in zip(COMPONENTS, new, strict=True):
-            self.register_buffer(f"old_{name}", stored.get(name, tensor[:0]))
+        self.ranks = ranks
+        drawn = torch.cat([torch.randn(rank, matrix.columns) / rank**2 for rank in ranks])
+        self.down = nn.Parameter(stored.get(f"{matrix.key}/down", drawn).clone())
+        self.up = nn.Parameter(stored.get(f"{matrix.key}/up", torch.zeros(matrix.rows, sum(ranks))).clone())
 
-    def all(self, name: str) -> Tensor:
-        return torch.cat([self.get_buffer(f"old_{name}"), self.new[f"new_{name}"]])
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        keys, attention, weights = map(self.all, COMPONENTS)
-        # The cosine of `inputs * attention` with each key, for each token by itself, so that no row sees another.
-        lengths = (inputs.square() @ attention.square().T).clamp(min=1e-12).sqrt()
-        scales = 1 + (inputs @ (attention * normalize(keys)).T / lengths) @ weights
-        is_high = (torch.arange(len(self.down), device=inputs.device) >= self.low_rank).long()
-        added: Tensor = (inputs @ self.down.T * scales[..., is_high]) @ self.up.T
-        return added
+    def add(self, scales: _Scales, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        inner = (args[0].float() @ self.down.T).split(self.ranks, dim=-1)
+        both = scales.now.to(output.device).reshape(*output.shape[:-1], 2).split(1, dim=-1)
+        added = torch.cat([part * scale for part, scale in zip(inner, both, strict=True)], dim=-1) @ self.up.T
+        return output + added.to(output.dtype)
 
 
-class _DataUpdate(Update):
-    def __init__(self, settings: Data, backbone: Backbone, stored: Mapping[str, Tensor], added: int) -> None:
-        self._settings, self._stored, self._added = settings, stored, added
-        self._matrices = [matrix for block in backbone.blocks for matrix in block.matrices]
+class _AuthorsUpdate(Update):
+    def __init__(
+        self, ranks: tuple[int, int], weight: float, backbone: Backbone, stored: Mapping[str, Tensor], added: int
+    ) -> None:
+        self._ranks, self._weight, self._backbone, self._stored, self._added = ranks, weight, backbone, stored, added
+        self._scales: list[_Scales] = []
         self._branches: dict[str, _Branches] = {}
 
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
-        for matrix in self._matrices:
-            own = {name: self._stored[f"{matrix.key}/{name}"] for name in ("down", "up", *COMPONENTS) if self._stored}
-            branches = _Branches(self._settings, matrix, own, self._added).to(matrix.weight.values.device)
-            self._branches[matrix.key] = branches
-            matrix.module.add_module(MODULE_NAME, branches)
-            undo.callback(delattr, matrix.module, MODULE_NAME)
-            undo.enter_context(matrix.module.register_forward_hook(partial(_add, branches)))
-        return [parameter for branches in self._branches.values() for parameter in branches.parameters()]
+        def hold(place: nn.Module, module: nn.Module) -> None:
+            place.add_module(MODULE_NAME, module.to(next(place.parameters()).device))
+            undo.callback(delattr, place, MODULE_NAME)
+
+        for layout in self._backbone.layouts:
+            if layout.index % LAYERS_PER_GROUP == 0:
+                stored = self._stored.get(f"group {len(self._scales)}")
+                self._scales.append(_Scales(self._backbone.head_module.in_features, stored, self._added))
+                hold(layout.layer, self._scales[-1])
+                undo.enter_context(layout.layer.register_forward_pre_hook(self._scales[-1].read))
+            for matrix in (matrix for block in layout.blocks for matrix in block.matrices):
+                hold(matrix.module, branches := _Branches(self._ranks, matrix, self._stored))
+                self._branches[matrix.key] = branches
+                undo.enter_context(matrix.module.register_forward_hook(partial(branches.add, self._scales[-1])))
+        return [one for module in (*self._scales, *self._branches.values()) for one in module.parameters()]
 
     def penalty(self) -> Tensor:
-        grams = [own.all(name) @ own.all(name).T for own in self._branches.values() for name in COMPONENTS[:2]]
-        stacked = torch.stack([gram.to(grams[0].device) for gram in grams])
-        return (
-            self._settings.orthogonality
-            * (stacked - torch.eye(len(grams[0])).to(stacked)).square().mean(dim=(1, 2)).sum()
-        )
+        return self._weight * summed(scales.overlap() for scales in self._scales) / len(self._scales)
 
     def deltas(self) -> dict[str, Delta]:
         return {}
 
     def kept_apart(self) -> dict[str, Tensor]:
-        return {
-            f"{key}/{name}": tensor.detach().to("cpu", copy=True)
-            for key, own in self._branches.items()
-            for name, tensor in {"down": own.down, "up": own.up, **{name: own.all(name) for name in COMPONENTS}}.items()
-        }
-
-
-def _add(branches: _Branches, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    added: Tensor = branches(args[0].float())
-    return output + added.to(output.dtype)
+        found = {f"group {at}": scales.components for at, scales in enumerate(self._scales)}
+        found |= {f"{key}/{name}": one for key, own in self._branches.items() for name, one in own.named_parameters()}
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}

@@ -1,15 +1,14 @@
 """Sequential LoRA through peft: each task trains a fresh adapter, which is then merged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from parsp_mm.errors import require, require_positive
 from parsp_mm.methods.baselines.through_peft import PeftUpdate
 from parsp_mm.methods.method import Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import register_method
@@ -31,6 +30,7 @@ class Lora(Method):
 
     reference_lr = 1e-3
     lr_exponent = 0.4
+    takes_quantised = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,32 +44,28 @@ class Lora(Method):
         return low_rank_weights(backbone, self.rank)
 
     def begin(self, lesson: Lesson) -> Update:
-        return _LoraUpdate(self, lesson.adapter)
+        return LoraUpdate(self, lesson.adapter)
 
 
-@register_method("o-lora")
+@register_method("wise-ft")
 @dataclass(frozen=True, kw_only=True)
-class OrthogonalLora(Lora):
-    """O-LoRA (Wang et al. 2023): a penalty keeps each task's input directions off those of the earlier ones."""
+class WiseFt(Lora):
+    """Wortsman et al. 2022: only a share of each task's update is merged."""
 
-    alpha: float = 32.0
-    dropout: float = 0.1
-    orthogonality: float = 0.5
+    share: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
+        require(0 < self.share <= 1, f"share must be above 0 and at most 1, not {self.share}")
 
     def begin(self, lesson: Lesson) -> Update:
-        earlier = list(lesson.earlier_deltas())
-        old = {key: torch.cat([deltas[key].values for deltas in earlier]) for key in (earlier[0] if earlier else ())}
-        return _OrthogonalUpdate(self, lesson.adapter, old)
+        return LoraUpdate(self, lesson.adapter, self.share)
 
 
-class _LoraUpdate(PeftUpdate):
-    def __init__(self, settings: Lora, backbone: Backbone) -> None:
-        super().__init__(backbone)
-        self._settings = settings
+class LoraUpdate(PeftUpdate):
+    def __init__(self, settings: Lora, backbone: Backbone, share: float = 1.0, matrices: Sequence[Matrix] = ()) -> None:
+        super().__init__(backbone, matrices)
+        self._settings, self._share = settings, share
 
     def config(self, target_modules: str) -> Any:
         import peft
@@ -85,20 +81,8 @@ class _LoraUpdate(PeftUpdate):
     def deltas(self) -> dict[str, Delta]:
         return {
             key: Delta(
-                left=layer.lora_B["default"].weight.detach().cpu().float() * layer.scaling["default"],
+                left=layer.lora_B["default"].weight.detach().cpu().float() * layer.scaling["default"] * self._share,
                 values=layer.lora_A["default"].weight.detach().cpu().float(),
             )
             for key, layer in self.layers.items()
         }
-
-
-class _OrthogonalUpdate(_LoraUpdate):
-    def __init__(self, settings: OrthogonalLora, backbone: Backbone, old: dict[str, Tensor]) -> None:
-        super().__init__(settings, backbone)
-        self._weight = settings.orthogonality
-        self._old = {key: directions.to(backbone.weights[key].values.device) for key, directions in old.items()}
-
-    def penalty(self) -> Tensor | float:
-        # Absolute values, as in the authors' code; their paper has squares.
-        overlaps = (old @ self.layers[key].lora_A["default"].weight.T for key, old in self._old.items())
-        return self._weight * sum(overlap.abs().sum() for overlap in overlaps)

@@ -1,7 +1,10 @@
 """peft's orthogonal subspace fine-tuning."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from parsp_mm.errors import require
 from parsp_mm.methods.baselines.through_peft import PeftUpdate
@@ -39,6 +42,13 @@ class _OsfUpdate(PeftUpdate):
         super().__init__(backbone)
         require(not self.is_transposed, "peft's OSF takes linear layers only, and this model has Conv1D")
         self._preserved_share = preserved_share
+
+    def attach(self, undo: ExitStack) -> list[nn.Parameter]:
+        # peft would upcast its factors after it has hooked them, and the new ones would project nothing.
+        for parameter in (matrix.weight.parameter for matrix in self._matrices.values()):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data.float()
+        return super().attach(undo)
 
     def config(self, target_modules: str) -> Any:
         import peft

@@ -1,7 +1,7 @@
 """Methods that project whole matrices' steps off what earlier tasks fed them: GPM, SGP, OWM and Adam-NSCL."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from parsp_mm.errors import require, require_positive
 from parsp_mm.methods.method import NULL_SPACE, Lesson, Method, Optimiser
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.projected import ProjectedSteps, ProjectedUpdate, Projector
 from parsp_mm.protection.spans import Seen, Spans, State, extension, folded, split, strengths
@@ -36,6 +37,9 @@ class Projection(Method):
 
     @abstractmethod
     def absorb(self, state: Mapping[str, Tensor], seen: Seen) -> State: ...
+
+    def grouped(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> list[Sequence[Encoded]]:
+        return [rows]
 
     @property
     def protects_anchors(self) -> bool:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from parsp_mm.errors import require, require_positive
 from parsp_mm.methods.baselines.full import Full
-from parsp_mm.methods.method import Backward
 from parsp_mm.model.batches import Encoded
+from parsp_mm.protection.updates import Backward, summed
 from parsp_mm.registry import register_method
 
 
@@ -56,9 +55,9 @@ class AveragedGem(ReservoirReplay):
             for parameter, other in zip(parameters, reference, strict=True)
             if parameter.grad is not None and other is not None
         ]
-        overlap = torch.stack([own.flatten() @ other.flatten() for own, other in pairs]).sum()
-        energy = torch.stack([other.flatten() @ other.flatten() for _, other in pairs]).sum()
+        overlap = summed(own.flatten() @ other.flatten() for own, other in pairs)
+        energy = summed(other.flatten() @ other.flatten() for _, other in pairs)
         share = (overlap.clamp(max=0) / energy).nan_to_num(0.0)
         for own, other in pairs:
-            own.addcmul_(other, -share)
+            own.addcmul_(other, -share.to(own.device))
         return loss

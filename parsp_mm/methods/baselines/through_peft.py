@@ -1,21 +1,25 @@
 """What the methods that peft implements have in common."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.updates import Update
 
 
 class PeftUpdate(Update):
-    """Wraps every FFN and attention matrix of the decoder."""
+    """Wraps some of the decoder's FFN and attention matrices, or all of them."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, only: Sequence[Matrix] = ()) -> None:
         self._model = backbone.model
-        self._matrices = {matrix.module: matrix for block in backbone.blocks for matrix in block.matrices}
+        self._matrices = {
+            one.module: one for one in only or (one for block in backbone.blocks for one in block.matrices)
+        }
         self.is_transposed = any(matrix.weight.transposed for matrix in self._matrices.values())
         self.layers: dict[str, Any] = {}
         """peft's wrappers, by weight key."""

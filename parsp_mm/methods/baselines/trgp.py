@@ -113,7 +113,7 @@ class _TrustingUpdate(ProjectedUpdate):
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
         parameters = super().attach(undo)
         for matrix, region in self._regions.items():
-            matrix.module.add_module(MODULE_NAME, region.to(matrix.weight.values.device))
+            matrix.module.add_module(MODULE_NAME, region.to(matrix.weight.parameter.device))
             undo.callback(delattr, matrix.module, MODULE_NAME)
             self.mixings[matrix.key] = region
             if matrix not in self.matrices:

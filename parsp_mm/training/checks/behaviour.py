@@ -31,6 +31,8 @@ def can_share_prefixes(backbone: Backbone, rows: Sequence[Encoded]) -> bool:
     expected = answer_logits(backbone, rows, plain=True)
     try:
         return agree(backbone, answer_logits(backbone, rows), expected)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
         return False
 
@@ -112,7 +114,7 @@ def saved_model_reloads(backbone: Backbone, rows: Sequence[Encoded]) -> None:
     with TemporaryDirectory() as folder, merged(backbone.weights, deltas, keep=False):
         expected = answer_logits(backbone, rows, plain=True)
         backbone.save(Path(folder))
-        model = load_weights(folder, backbone.auto_class, backbone.dtype_name, str(backbone.device))
+        model = load_weights(folder, backbone, backbone.dtype_name, str(backbone.device))
         if not agree(
             backbone, answer_logits(bind(type(backbone.adapter), model, backbone.processor), rows, plain=True), expected
         ):

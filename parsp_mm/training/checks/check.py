@@ -11,6 +11,7 @@ from parsp_mm.model.batches import Encoded
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.loading import bind, load_skeleton, load_weights, unregistered
+from parsp_mm.model.packing import exact_length
 from parsp_mm.training.checks import behaviour, classifier, layout
 
 Check = Callable[[Backbone, Sequence[Encoded]], None]
@@ -47,8 +48,9 @@ def check_adapter(
 def run_checks(model: Any, processor: Any, adapter: str | type[Adapter], device: str) -> Iterator[str]:
     if isinstance(model, str | Path):
         skeleton = load_skeleton(str(model), adapter, {})
-        model, processor = load_weights(str(model), skeleton.auto_class, "auto", device), skeleton.processor
+        model, processor = load_weights(str(model), skeleton, "auto", device), skeleton.processor
     fitted = bind(adapter, model, processor)
+    fitted.open_experts()
     with fitted.evaluating(), classifier.with_trial_head(fitted):
         rows = _rows_with_media(fitted)
         yield from _prove(fitted, _quick_checks(fitted), rows)
@@ -93,12 +95,14 @@ def _settle(backbone: Backbone) -> None:
     if type(backbone.adapter) is Adapter:
         notice(f"No adapter is registered for '{backbone.model.config.model_type}'; the standard layout fits it.")
     if count := sum(layout.routed_experts is not None for layout in backbone.layouts):
-        notice(f"The routed experts of {count} layers have no module to hook: they stay frozen, except under `full`.")
+        notice(f"The routed experts of {count} layers stay frozen, unless every weight trains.")
     if isinstance(backbone, ClassifierBackbone) and (paths := backbone.unprotectable):
         notice(
             f"{len(paths)} convolutions are grouped or not plain, so no null space fits them: they stay frozen, "
             f"except where every weight trains ({', '.join(paths[:3])})."
         )
-    if backbone.shares_prefixes and not behaviour.can_share_prefixes(backbone, _rows_with_media(backbone)):
+    if backbone.shares_prefixes and not exact_length(backbone.config):
+        notice('Prefixes are shared only under attn_implementation="sdpa"; this model runs on slower padded batches.')
+    elif backbone.shares_prefixes and not behaviour.can_share_prefixes(backbone, _rows_with_media(backbone)):
         backbone.shares_prefixes = False
         notice("This model cannot share prefixes between rows; it runs on padded batches, which is slower.")

@@ -50,7 +50,7 @@ def pictures_are_independent(backbone: Backbone, rows: Sequence[Encoded]) -> Non
 def saved_classifier_reloads(backbone: Backbone, rows: Sequence[Encoded]) -> None:
     with TemporaryDirectory() as folder:
         backbone.save(Path(folder))
-        model = load_weights(folder, backbone.auto_class, backbone.dtype_name, str(backbone.device))
+        model = load_weights(folder, backbone, backbone.dtype_name, str(backbone.device))
         reloaded = bind(type(backbone.adapter), model, backbone.load_processor(folder, {}))
         if not agree(backbone, answer_logits(reloaded, rows), answer_logits(backbone, rows)):
             raise AdapterError("`auto_class`", "the saved model gives other logits when it is loaded", backbone.model)

@@ -58,6 +58,8 @@ def lens_gives_logits(backbone: Backbone, rows: Sequence[Encoded]) -> None:
     expected = answer_logits(backbone, rows[:1], plain=True)
     try:
         fits = agree(backbone, backbone.lens().logits(residual), expected)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, TypeError):
         fits = False
     if not fits:
@@ -76,7 +78,7 @@ def units_add_up(backbone: Backbone, rows: Sequence[Encoded]) -> None:
         if any(matrix.module not in found.inputs for matrix in block.matrices):
             raise layout.error(PATHS[block.kind], "a module that they name never runs")
         read = [found.inputs[feed.matrix.module] for feed in block.feeds]
-        if not all(torch.equal(read[0], other) for other in read):
+        if not all(torch.equal(read[0], other) for other in read[1:]):
             raise layout.error(PATHS[block.kind], "the input matrices do not read the same input")
         total = found.inputs[output.module] @ output.weight.values.T.to(CPU, torch.float32)
         if not agree(backbone, total + _bias(output.module), found.outputs[output.module]):

@@ -7,7 +7,7 @@ from torch.nn.functional import cosine_similarity
 import tiny
 from parsp_mm import Learner, Lesson, ParspError
 from parsp_mm.methods.baselines.data import Data
-from parsp_mm.methods.baselines.lora import OrthogonalLora
+from parsp_mm.methods.baselines.o_lora import OrthogonalLora
 from parsp_mm.protection.deltas import from_tensors
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.record import apart_file, update_file
@@ -60,8 +60,8 @@ def test_o_loras_penalty_is_the_summed_overlap_and_lowers_it():
         )
 
 
-def test_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, tmp_path, no_figures):
-    course = (learner := taught({"name": "data"}))._course
+def test_simple_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, tmp_path, no_figures):
+    course = (learner := taught({"name": "data", "form": "simple"}))._course
     before, after = (course.run.tensors(apart_file(stage)) for stage in (1, 2))
     matrix = course.backbone.blocks[1].output
     own = {name: after[f"{matrix.key}/{name}"] for name in ("down", "up", "keys", "attention", "weights")}
@@ -74,7 +74,7 @@ def test_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, t
     expected = (
         matrix.module(x) + low * own["up"][:, :2] @ own["down"][:2] @ x + high * own["up"][:, 2:] @ own["down"][2:] @ x
     )
-    with Data().answering(course.backbone, after):
+    with Data(form="simple").answering(course.backbone, after):
         torch.testing.assert_close(matrix.module(x), expected, atol=1e-5, rtol=1e-4)
 
     with pytest.raises(ParspError, match="cannot be merged"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tiny
 from parsp_mm.model.batches import Encoded, plan_passes
 from parsp_mm.model.decoding import answer
-from parsp_mm.model.evaluation import answer_losses
+from parsp_mm.model.losses import answer_losses
 
 ADAPTERS = {family: tiny.adapter(family) for family in ("llama", "gpt2", "gemma2")}
 

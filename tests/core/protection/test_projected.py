@@ -6,7 +6,8 @@ from torch import nn
 
 import tiny
 import tiny_classifiers
-from parsp_mm.model.blocks import Kernel, Matrix, Weight
+from parsp_mm.model.blocks import Matrix
+from parsp_mm.model.weights import Kernel, Weight
 from parsp_mm.protection.projected import ProjectedSteps, ProjectedUpdate, Projector
 from parsp_mm.protection.sources import gradient_rows
 from parsp_mm.protection.spans import folded, split

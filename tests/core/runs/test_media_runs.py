@@ -117,7 +117,7 @@ def test_alternatives_get_the_models_own_probabilities_without_a_second_pass_ove
     assert lengths[-1] < lengths[0] / 4
     for example, found in zip(task.rows("test"), seen, strict=True):
         for word in ("yes", "Yes", "no", "No"):
-            inputs = adapter.process(adapter.render(example) + word, adapter.load(example.image))
+            inputs = adapter._process(adapter.render(example) + word, example.files)
             count = len(adapter.prompter.tokenizer(word)["input_ids"])
             steps = adapter.model(**inputs).logits[0, -count - 1 : -1].log_softmax(dim=-1)
             assert found[word] == pytest.approx(

@@ -1,0 +1,54 @@
+"""Multiply fp32 matrices on the CPU through oneDNN. Torch's default, MKL, runs at half the rate on AMD processors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm.model.blocks import override_forward
+
+# Below this many weights, preparing a kernel for each new shape costs more than it saves.
+SMALLEST = 2**16
+
+
+def large_linears(model: nn.Module) -> list[nn.Linear]:
+    return [one for one in model.modules() if type(one) is nn.Linear and one.weight.numel() >= SMALLEST]
+
+
+@contextmanager
+def through_onednn(linears: Sequence[nn.Linear]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in linears if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled else ():
+            if module.weight.is_cpu and module.weight.dtype == torch.float32 and "forward" not in vars(module):
+                override_forward(undo, module, partial(_forward, module))
+        yield
+
+
+def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or not inputs.numel():
+        return nn.Linear.forward(module, inputs)
+    product: Tensor = _Product.apply(inputs, module.weight)
+    return product if module.bias is None else product + module.bias
+
+
+def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return product
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _times_transposed(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, errors: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (inputs, weight), (to_inputs, to_weight) = context.saved_tensors, context.needs_input_grad
+        return (
+            _times_transposed(errors, weight.T) if to_inputs else None,
+            _times_transposed(errors.flatten(0, -2).T, inputs.flatten(0, -2).T) if to_weight else None,
+        )
