@@ -22,8 +22,11 @@ def _number(source: Source, option: str, default: int) -> int:
 
 @register_format("clinc")
 def read_clinc(source: Source) -> list[Example]:
-    """One task of a stream: the `task`-th group of `intents`, in a seeded order, with `rows` requests each."""
-    source.check(options=["task", "intents", "rows", "seed", "domains"], parts=["train", "val", "test"])
+    """One task of a stream: the `task`-th group of `intents`, in a seeded order, with `rows` requests each.
+
+    With `tasks`, that many groups one after another, each shuffled, as a file that hides its boundaries has them.
+    """
+    source.check(options=["task", "tasks", "intents", "rows", "seed", "domains"], parts=["train", "val", "test"])
     path, part = Path(source.location), source.part or "train"
     with expecting(path, "CLINC150's data_full.json, with domains.json beside it"):
         pairs = [(str(text), str(intent)) for text, intent in json_value(path)[part]]
@@ -32,13 +35,20 @@ def read_clinc(source: Source) -> list[Example]:
             intents = sorted(intent for name in domains for intent in json_value(path.with_name("domains.json"))[name])
     random.Random(_number(source, "seed", 0)).shuffle(intents)
     count, task = _number(source, "intents", len(intents)), _number(source, "task", 1)
-    require(0 < task * count <= len(intents), f"{path}: {len(intents)} intents do not make {task} tasks of {count}")
-    examples = []
-    for intent in intents[(task - 1) * count : task * count]:
+    last = task + _number(source, "tasks", 1) - 1
+    is_possible = 0 < task * count <= last * count <= len(intents)
+    require(is_possible, f"{path}: {len(intents)} intents do not make {last} tasks of {count}")
+
+    def of(intent: str) -> list[Example]:
         texts = [text for text, own in pairs if own == intent]
         random.Random(intent).shuffle(texts)
         some = texts[: _number(source, "rows", len(texts))]
-        examples += [Example(text, intent.replace("_", " "), instruction=NAME_INTENT) for text in some]
+        return [Example(text, intent.replace("_", " "), instruction=NAME_INTENT) for text in some]
+
+    examples = []
+    for start in range((task - 1) * count, last * count, count):
+        group = [row for intent in intents[start : start + count] for row in of(intent)]
+        examples += random.Random(start).sample(group, len(group)) if "tasks" in source.options else group
     return examples
 
 

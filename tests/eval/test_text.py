@@ -18,3 +18,17 @@ def test_nll_is_the_loss_per_answer_token_over_all_rows():
         predicted = learner.model(torch.tensor([row["input_ids"]])).logits[0].log_softmax(-1).tolist()
         losses += [-predicted[at - 1][label] for at, label in enumerate(row["labels"]) if label != -100]
     assert learner.evaluate(task) == pytest.approx(sum(losses) / len(losses), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("metric", "text", "score"),
+    [
+        ("exact-match", " the  Dogs, running!", 100),
+        ("exact-match", "dogs running", 0),
+        ("rouge-l-stemmed", "the dog runs", 100),
+        ("rouge-l-stemmed", "dog", 50),
+    ],
+)
+def test_the_text_benchmarks_own_scores(metric, text, score):
+    found = registry.metrics.get(metric)().score(Example("?", "The dogs running"), Prediction(text=text))
+    assert found == pytest.approx(score)

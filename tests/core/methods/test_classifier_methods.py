@@ -16,7 +16,8 @@ from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.replay import keep_in_reservoir
 from tiny_classifiers import learner, task
 
-METHODS = "gpm sgp trgp gpcns gpm+gpcns sgp+gpcns trgp+gpcns owm adam-nscl multitask er-res a-gem full".split()  # noqa: SIM905
+METHODS = ["gpm", "sgp", "trgp", "cgp", "fs-dgpm", "owm", "adam-nscl", "multitask", "er-res", "a-gem", "full"]
+METHODS += ["gpcns", "gpm+gpcns", "sgp+gpcns", "trgp+gpcns"]
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -22,7 +22,7 @@ def taught(method):
     return learner
 
 
-@pytest.mark.parametrize("name", ["o-lora", "data", "osf"])
+@pytest.mark.parametrize("name", ["o-lora", "data", "osf", "wise-ft", "kl-lora", "keep-lora"])
 def test_a_rival_learns_and_goes_on_from_its_stored_run_as_if_unbroken(name, model_folder, tmp_path, no_figures):
     first, second = (tiny.task(task, metric="nll") for task in TASKS)
     learner = Learner.from_pretrained(model_folder, method={"name": name, "lr": 1e-2, "replay": 0.1})
@@ -87,3 +87,67 @@ def test_simple_data_follows_its_rule_freezes_old_components_and_has_no_export(p
 def test_osf_names_a_model_that_peft_cannot_serve():
     with pytest.raises(ParspError, match="Conv1D"):
         tiny.learner("gpt2", method="osf").learn(tiny.task("colours"))
+
+
+def changes(learner, stage):
+    return {key: one.dense() for key, one in from_tensors(learner._course.run.tensors(update_file(stage))).items()}
+
+
+def test_data_follows_its_authors_rule_with_a_scale_for_each_token():
+    course = taught({"name": "data", "components": 3})._course
+    before, after = (course.run.tensors(apart_file(stage)) for stage in (1, 2))
+    assert torch.equal(after["group 0"][:, :, :3], before["group 0"]) and after["group 0"].shape[2] == 6
+    matrix, seen = course.backbone.blocks[3].output, {}
+    course.backbone.layouts[0].layer.register_forward_pre_hook(lambda _, args: seen.update(h=args[0][0, -1]))
+    with course.answering():
+        matrix.module.register_forward_hook(lambda _, args, out: seen.update(x=args[0][0, -1], y=out[0, -1]))
+        course.backbone.model(torch.tensor([[5, 9, 40]]))
+    expected, down, up = matrix.weight.values @ seen["x"], after[f"{matrix.key}/down"], after[f"{matrix.key}/up"]
+    for (a, k, w), ranks in zip(after["group 0"], (slice(4), slice(4, None)), strict=True):
+        q = a @ seen["h"] / (a @ seen["h"]).norm()
+        v = sum(q[j] * (k[j] / k[j].norm()).sum() / len(k[j]) ** 0.5 * w[j] for j in range(6))
+        expected = expected + v.sum().sigmoid() * up[:, ranks] @ down[ranks] @ seen["x"]
+    torch.testing.assert_close(seen["y"], expected, atol=1e-5, rtol=1e-4)
+
+
+def test_o_lora_trains_queries_and_values_unless_it_is_simple():
+    authors, simple = (changes(taught({"name": "o-lora", "form": form}), 2) for form in ("authors", "simple"))
+    assert (len(authors), len(simple)) == (3 * 2, 3 * 7)
+
+
+def test_wise_ft_merges_a_share_of_loras_update():
+    whole, part = (changes(taught(method), 1) for method in ({"name": "lora"}, {"name": "wise-ft", "share": 0.25}))
+    assert all(torch.allclose(part[key], 0.25 * change) for key, change in whole.items())
+
+
+def test_the_kl_loss_lowers_the_drift():
+    methods = {"name": "lora"}, {"name": "kl-lora", "kl_weight": 10, "samples_per_step": 8}
+    free, held = (taught(method).results["drift"][-1] for method in methods)
+    assert held < 0.5 * free
+
+
+def test_keep_lora_avoids_the_strongest_directions_of_the_weights():
+    base = tiny.adapter().weights
+    for key, change in changes(taught({"name": "keep-lora", "rank": 2, "threshold": 0.3}), 1).items():
+        strongest = torch.linalg.svd(base[key].values).Vh[0]
+        assert (change @ strongest).norm() < 0.5 * change.norm() / len(strongest) ** 0.5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_osf_leaves_the_strongest_directions_alone(dtype, model_folder):
+    learner = Learner.from_pretrained(model_folder, dtype=dtype, method={"name": "osf", "lr": 1e-2})
+    base = {key: weight.exact().clone() for key, weight in learner._course.backbone.weights.items()}
+    learner.learn(tiny.task("colours", metric="nll"))
+    for key, change in changes(learner, 1).items():
+        strongest = torch.linalg.svd(base[key]).Vh[0]
+        # Not nothing, since Adam bends a projected gradient.
+        assert (change @ strongest).norm() < 0.6 * change.norm() / len(strongest) ** 0.5
+
+
+def test_masking_again_keeps_the_printed_method_inside_its_region(model_folder, tmp_path, no_figures):
+    for again in (False, True):
+        method = {"name": "parsp-paper", "sparsity": 0.3, "rank": 8, "mask_again": again}
+        learner = Learner.from_pretrained(model_folder, method=method)
+        learner.learn(tiny.task("colours"))
+        learner.save(tmp_path / str(again))
+        assert any("region" in failure for failure in audit_run(tmp_path / str(again)).failures) != again

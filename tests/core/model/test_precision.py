@@ -45,13 +45,17 @@ def test_changes_add_up_in_fp32_and_are_rounded_once(model_folder, tmp_path, no_
     assert (audit_run(tmp_path / "run").failures, tiny.hooks(learner.model)) == ([], 0)
 
 
-def test_steps_too_small_for_bf16_are_kept_unless_each_task_is_rounded(model_folder):
+def test_steps_too_small_for_bf16_are_kept_unless_each_task_is_rounded(model_folder, tmp_path):
     def gain(dtype, **training):
         learner = Learner.from_pretrained(model_folder, dtype=dtype, method=TINY_STEPS, training=training)
-        return learner.evaluate(TASKS[0]) - learner.learn(TASKS[0])["colours"]
+        # Both in fp32, since the noise of a bf16 pass is as large as the gain.
+        learner.export(before := tmp_path / f"{dtype} {training} before", dtype="float32")
+        learner.learn(TASKS[0])
+        learner.export(after := tmp_path / f"{dtype} {training} after", dtype="float32")
+        return loss_under(loaded(before)) - loss_under(loaded(after))
 
     full = gain("float32")
-    assert gain("bfloat16") == pytest.approx(full, rel=0.25)
+    assert gain("bfloat16") == pytest.approx(full, rel=0.1)
     assert gain("bfloat16", round_each_task=True) < 0.6 * full
 
 
