@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench release-check
+.PHONY: demo test lint bench gpu-check release-check
 
 demo: $(VENV)/installed
 	$(BIN)/parsp run demo --out runs/demo
@@ -17,6 +17,11 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# With the Python at hand, since a GPU image brings its own torch.
+gpu-check:
+	$(PYTHON) -m pytest tests/core/test_cuda.py
+	$(PYTHON) -m benchmarks gpu
 
 release-check: $(VENV)/installed
 	$(BIN)/pytest -s tests/slow/check_*.py

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from parsp_mm.errors import ParspError, require, unknown
 
-from . import gpu, parts, scale, whole_task
+from . import gpu, life, memory, parts, scale, whole_task
 from .harness import Results, show
 
 BENCHMARKS: dict[str, Callable[..., Results]] = {
     "task": whole_task.with_shared_prefix,
     "task-no-prefix": whole_task.without_shared_prefix,
+    "matmul": whole_task.matmul_share,
     "step": parts.training_step,
     "attribution": parts.attribution,
     "selection": parts.selection,
@@ -21,7 +22,10 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "basis": scale.basis_update,
     "rows": scale.more_rows,
     "tasks": scale.more_tasks,
-    "gpu": gpu.step_at_8b,
+    "long-rows": memory.long_rows,
+    "estimates": memory.estimates,
+    "corrections": life.corrections,
+    "gpu": gpu.task_at_8b,
 }
 
 if __name__ == "__main__":

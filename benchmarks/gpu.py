@@ -1,37 +1,32 @@
-"""A step at Llama-3.1-8B's shape, on random weights. It downloads nothing."""
+"""A whole task at Llama-3.1-8B's shape, on random weights."""
 
-import random
+from importlib.util import find_spec
 
 import torch
-import transformers
 
-from parsp_mm.model.batches import Encoded
-from parsp_mm.model.loading import bind
+from parsp_mm import Learner
 
-from .harness import Figures, Results, peak_gib
-from .parts import compare_steps
+from .harness import Figures, Results, alone, timed
+from .peers import EPOCHS, train_with_peft
+from .random_models import LLAMA_8B, random_llama, random_task
 
-LLAMA_8B: Figures = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
+SHARED_WORDS = OWN_WORDS = 128
 
 
-def step_at_8b(rows: int = 16) -> Results:
+def task_at_8b(rows: int = 256) -> Results:
     if not torch.cuda.is_available():
         yield {"skipped": "no CUDA device"}
         return
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**LLAMA_8B), dtype=torch.bfloat16
-        )
-    generator = random.Random(0)
-    prefix, *rests = (tuple(generator.choices(range(100_000), k=128)) for _ in range(rows + 1))
-    some = [Encoded.of(prefix + rest[:-3], rest[-3:]) for rest in rests]
-    with torch.autocast("cuda", torch.bfloat16):
-        found = next(compare_steps(bind("auto", model.eval(), None), some, 5))
-    yield found | {"peak GiB": peak_gib()}
+    yield {"contender": "parsp", **(ours := alone(one_task, LLAMA_8B, rows, False))}
+    if find_spec("peft"):
+        peer = alone(one_task, LLAMA_8B, rows, True)
+        yield {"contender": "peft + Trainer", **peer, "times slower": peer["seconds"] / ours["seconds"]}
+
+
+def one_task(shape: Figures, rows: int, with_peft: bool) -> Figures:
+    learner = Learner(*random_llama(shape), training={"epochs": EPOCHS})
+    task = random_task(rows, SHARED_WORDS, OWN_WORDS)
+    if with_peft:
+        return {"seconds": timed(lambda: train_with_peft(learner, task))[0]}
+    once = timed(learner._course.protect_something)[0] + timed(learner._course.note_base_answers)[0]
+    return {"seconds": timed(lambda: learner.learn(task))[0], "seconds once for the base model": once}

@@ -26,12 +26,23 @@ Figures = dict[str, Any]
 Results = Iterator[Figures]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPE = os.environ.get("PARSP_BENCH_DTYPE", "auto")
 TEXT_TOKENS = 40
 
 
+def data(name: str) -> Path:
+    require("PARSP_DATA" in os.environ, f"this benchmark reads {name} under PARSP_DATA (docs/data.md)")
+    return Path(os.environ["PARSP_DATA"]) / name
+
+
+def clinc(number: int, split: str = "test") -> Task:
+    """Four intents with 24 training rows each."""
+    path, options = data("text/clinc150/data_full.json"), {"task": number, "intents": 4, "rows": 24}
+    return Task(f"t{number:02}", f"{path}#train", f"{path}#{split}", format="clinc", options=options, max_test_rows=48)
+
+
 def dbpedia(rows: int, test_rows: int = 100, *, shared_prefix: bool = True) -> Task:
-    require("PARSP_DATA" in os.environ, "this benchmark reads text/cl_benchmark under PARSP_DATA (docs/data.md)")
-    folder = Path(os.environ["PARSP_DATA"]) / "text/cl_benchmark/TC/dbpedia"
+    folder = data("text/cl_benchmark/TC/dbpedia")
     limits: Figures = {"max_train_rows": rows, "max_test_rows": test_rows, "max_text_tokens": TEXT_TOKENS, "cut": "end"}
     task = Task("dbpedia", folder / "train.json", folder / "test.json", format="cl-benchmark", **limits)
     if shared_prefix:

@@ -47,7 +47,7 @@ def step_cost(backbone: Backbone, update: Update, rows: Sequence[Encoded]) -> tu
 
 
 def compare_steps(backbone: Backbone, rows: Sequence[Encoded], rounds: int) -> Results:
-    few: Figures = {"calibration_rows": len(rows), "memory_positions": 256}
+    few: Figures = {"projection": "hard", "calibration_rows": len(rows), "memory_positions": 256}
     methods = {name: make_method({"name": name, **few}) for name in ("parsp", "parsp-paper")}
     memory = methods["parsp"].new_memory()
     lesson = Lesson(adapter=backbone, rows=rows, seed=0, memory=memory and memory.remember(backbone, rows, 0))

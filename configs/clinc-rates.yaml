@@ -1,4 +1,4 @@
-# Chooses the rate of clinc-30's baseline: four tasks from another division of the intents, scored on validation rows.
+# Chooses the rate of clinc-30's baseline: three tasks from another division of the intents, scored on validation rows.
 extends: clinc-30
 training: {round_each_task: true}
 task_defaults:
@@ -10,7 +10,6 @@ tasks:
   - {name: t01, options: {task: 1, intents: 5, rows: 24, seed: 1}}
   - {name: t02, options: {task: 2, intents: 5, rows: 24, seed: 1}}
   - {name: t03, options: {task: 3, intents: 5, rows: 24, seed: 1}}
-  - {name: t04, options: {task: 4, intents: 5, rows: 24, seed: 1}}
 grid:
   methods: [{name: lora, replay: 0.1}]
   settings: {method.lr: [3e-4, 1e-3, 3e-3]}

@@ -1,0 +1,49 @@
+"""LoRA as users train it today: peft, under transformers' `Trainer` or TRL's `SFTTrainer`."""
+
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from parsp_mm import Learner, Task
+
+from .harness import Figures
+
+EPOCHS, BATCH_SIZE, RATE = 3, 8, 1e-3
+
+
+def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer") -> None:
+    """Our tokens, batch size and schedule; a fused optimiser, batches of like length, and no key-value cache."""
+    import peft
+    import transformers
+
+    backbone = learner._course.backbone
+    model: Any = peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    settings: Figures = {
+        "num_train_epochs": EPOCHS,
+        "per_device_train_batch_size": BATCH_SIZE,
+        "learning_rate": RATE,
+        "warmup_steps": 0.1,
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "group_by_length",
+        "bf16": backbone.dtype_name == "bfloat16",
+        "use_cpu": backbone.device.type == "cpu",
+        "use_cache": False,
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": backbone.device.type == "cuda",
+    }
+    rows: Any = learner.encode(task)
+    with TemporaryDirectory() as folder:
+        if trainer == "SFTTrainer":
+            import datasets
+            from trl.trainer import sft_config, sft_trainer
+
+            # Its default loss applies the head to the trained tokens alone.
+            arguments = sft_config.SFTConfig(folder, **settings)
+            table = datasets.Dataset.from_list(rows)
+            sft_trainer.SFTTrainer(model, arguments, train_dataset=table, processing_class=learner.processor).train()
+        else:
+            collator = transformers.DataCollatorForSeq2Seq(learner.processor)
+            transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), collator, rows).train()
+    model.merge_and_unload().eval()
