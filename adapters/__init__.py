@@ -1,13 +1,20 @@
 """One small file per model family. Importing one registers it."""
 
 from . import (
+    audio_flamingo,
+    deepseek,
     flm_audio,
     gemma,
+    glm,
     gpt2,
+    gpt_oss,
+    granite,
     joined_speech,
+    lfm,
     llama,
     llava,
     mixtral,
+    olmo,
     phi3,
     qwen,
     qwen_audio,
@@ -19,13 +26,20 @@ from . import (
 )
 
 __all__ = [
+    "audio_flamingo",
+    "deepseek",
     "flm_audio",
     "gemma",
+    "glm",
     "gpt2",
+    "gpt_oss",
+    "granite",
     "joined_speech",
+    "lfm",
     "llama",
     "llava",
     "mixtral",
+    "olmo",
     "phi3",
     "qwen",
     "qwen_audio",

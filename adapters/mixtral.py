@@ -7,9 +7,3 @@ class OnlyRoutedExperts(Adapter):
 
     mlp_out = None
     routed_experts = "mlp.experts"
-
-
-@register_adapter("olmoe")
-class Olmoe(OnlyRoutedExperts):
-    # Queries and keys are normalised over all heads at once, so a head's rows are not its own.
-    attn_in = ()

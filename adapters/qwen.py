@@ -36,11 +36,3 @@ class QwenHybrid(QwenMoe):
 
     def layer_fields(self, layer: nn.Module) -> dict[str, Any]:
         return super().layer_fields(layer) | ({} if hasattr(layer, "self_attn") else {"attn_out": None})
-
-
-@register_adapter("qwen3_5", "qwen3_5_moe")
-class QwenHybridWithVision(QwenHybrid):
-    """The checkpoints with a vision tower, on text rows."""
-
-    auto_class = "AutoModelForImageTextToText"
-    frozen_encoders = ("model.visual",)

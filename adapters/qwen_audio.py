@@ -1,8 +1,13 @@
+from copy import deepcopy
 from typing import Any
 
 import transformers
 
 from parsp_mm import SpeechAdapter, register_adapter
+from parsp_mm.model.speech_adapter import Sounds
+from parsp_mm.model.vision_adapter import Pictures, Videos
+
+from .qwen_vl import Qwen25Vl, with_size_first
 
 
 @register_adapter("qwen2_audio")
@@ -13,9 +18,10 @@ class Qwen2Audio(SpeechAdapter):
 
 
 @register_adapter("qwen2_5_omni", "qwen2_5_omni_thinker")
-class OmniThinker(SpeechAdapter):
-    """Only the thinker of Qwen2.5-Omni is loaded and exported. It takes sound and text here."""
+class OmniThinker(SpeechAdapter, Qwen25Vl):
+    """Only the thinker of Qwen2.5-Omni is loaded and exported. A video is seen, not heard."""
 
+    parts = (Sounds, Pictures, Videos)
     auto_class = "Qwen2_5OmniThinkerForConditionalGeneration"
     frozen_encoders = ("model.audio_tower", "model.visual")
 
@@ -25,4 +31,4 @@ class OmniThinker(SpeechAdapter):
 
     @classmethod
     def load_processor(cls, name: str, options: Any) -> Any:
-        return transformers.Qwen2_5OmniProcessor.from_pretrained(name, **options)
+        return transformers.Qwen2_5OmniProcessor.from_pretrained(name, **with_size_first(deepcopy(options)))

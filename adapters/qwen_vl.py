@@ -6,19 +6,34 @@ import torch
 from torch import Tensor
 
 from parsp_mm import Convention, VisionAdapter, register_adapter
+from parsp_mm.model.vision_adapter import Pictures, Videos
 
-from .qwen import QwenMoe
+from .qwen import QwenHybrid, QwenMoe
 
 JSON_BOX = '```json\n[\n\t{"bbox_2d": <numbers>, "label": <label>}\n]\n```'
 JSON_POINT = JSON_BOX.replace("bbox_2d", "point_2d")
 POINT_PROMPT = "Point to the part to use to <phrase>, and output its coordinates in JSON format."
 
 
+def with_size_first(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's own `min_pixels` and `max_pixels` would overrule the `size` that a user asks for."""
+    names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+    return {names[edge]: int(pixels) for edge, pixels in options.get("size", {}).items() if edge in names} | {**options}
+
+
+class _QwenVision(VisionAdapter):
+    parts = (Pictures, Videos)
+    frozen_encoders = ("model.visual",)
+
+    @classmethod
+    def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
+        return super().load_processor(name, with_size_first(options))
+
+
 @register_adapter("qwen2_vl")
-class Qwen2Vl(VisionAdapter):
+class Qwen2Vl(_QwenVision):
     """Places run from 0 to 1000."""
 
-    frozen_encoders = ("model.visual",)
     grounding = Convention(
         prompt="Give the bounding box of <|object_ref_start|><phrase><|object_ref_end|>.",
         numbers="(#,#),(#,#)",
@@ -28,10 +43,9 @@ class Qwen2Vl(VisionAdapter):
 
 
 @register_adapter("qwen2_5_vl")
-class Qwen25Vl(VisionAdapter):
+class Qwen25Vl(_QwenVision):
     """Places are pixels of the resized image."""
 
-    frozen_encoders = ("model.visual",)
     grounding = Convention(
         prompt="Locate <phrase> in this image and output the bbox coordinates in JSON format.",
         numbers="[#, #, #, #]",
@@ -54,10 +68,9 @@ class Qwen25Vl(VisionAdapter):
 
 
 @register_adapter("qwen3_vl", "qwen3_vl_moe")
-class Qwen3Vl(VisionAdapter, QwenMoe):
+class Qwen3Vl(_QwenVision, QwenMoe):
     """Places run from 0 to 1000. Image features also enter after the first layers (deepstack)."""
 
-    frozen_encoders = ("model.visual",)
     grounding = Convention(
         prompt='Locate every object that matches the description "<phrase>" in the image. '
         "Report bbox coordinates in JSON format.",
@@ -71,3 +84,12 @@ class Qwen3Vl(VisionAdapter, QwenMoe):
 
     def decoder_arguments(self, features: dict[str, Tensor], is_medium: Tensor) -> dict[str, Any]:
         return {"visual_pos_masks": is_medium, "deepstack_visual_embeds": list(features["deepstack"].unbind(1))}
+
+
+@register_adapter("qwen3_5", "qwen3_5_moe")
+class QwenHybridWithVision(_QwenVision, QwenHybrid):
+    """Places run from 0 to 1000."""
+
+    is_text_first = True
+    grounding = Qwen3Vl.grounding
+    affordance = Qwen3Vl.affordance

@@ -1,3 +1,5 @@
+import math
+
 from parsp_mm import VisionAdapter, register_adapter
 
 
@@ -9,3 +11,7 @@ class SmolVlm(VisionAdapter):
     # Splitting makes up to 17 tiles of one picture.
     processor_defaults = {"do_image_splitting": False}  # noqa: RUF012
     short_answer = "\nGive a very brief answer."
+
+    def grid(self, placeholders: int) -> tuple[int, int] | None:
+        side = math.isqrt(placeholders)
+        return (side, side) if placeholders == self.processor.image_seq_len == side**2 else None

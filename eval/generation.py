@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from statistics import fmean
+from typing import Any
 
 from parsp_mm import Example, Metric, Prediction, register_metric
 
@@ -34,6 +36,22 @@ class StemmedRougeL(Metric):
             [example.answer, *example.answers], prediction.text
         )
         return 100 * float(scores["rougeL"].fmeasure)
+
+
+@register_metric("bleu")
+class Bleu(Metric):
+    """Each row's smoothed BLEU-4, by `sacrebleu`. That of the whole set, which papers give, is a further figure."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        from sacrebleu import sentence_bleu
+
+        return min(100.0, sentence_bleu(prediction.text, [example.answer, *example.answers]).score)
+
+    def summary(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+        from sacrebleu import corpus_bleu
+
+        references: Any = list(zip_longest(*([row["answer"], *row.get("answers", ())] for row in rows)))
+        return {"corpus BLEU": corpus_bleu([row["prediction"] for row in rows], references).score}
 
 
 @register_metric("edit-similarity")

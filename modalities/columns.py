@@ -26,7 +26,7 @@ NAMES = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("document",),
-    "image": ("image", "images", "image_path", "image_file", "img", "img_path", "picture", "photo"),
+    "image": ("image", "images", "image_path", "image_file", "img", "img_path", "image_name", "picture", "photo"),
     "audio": ("audio", "audios", "audio_path", "audio_file", "audio_filepath", "wav"),
     "video": ("video", "videos", "video_path"),
     **{name: (name,) for name in ("offset", "duration", "answers", "answer_type", "box", "point", "heatmap", *CORNERS)},
@@ -75,8 +75,8 @@ def candidates(names: Iterable[str], source: Source) -> dict[str, list[str]]:
         and among(found["prompt"], ["text", "sentence"])
         and "prompt" not in columns
     ):
-        # Beside a clip that is its transcript, and alone a document.
-        if found["audio"]:
+        # Beside a clip, or a picture that `columns` names, that is what it says; and alone a document.
+        if found["audio"] or (found["image"] and "image" in columns):
             found["answer"], found["prompt"] = found["prompt"], []
         elif among(found["prompt"], ["text"]) and not found["image"]:
             found["text"], found["prompt"] = found["prompt"], []

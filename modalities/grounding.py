@@ -1,7 +1,6 @@
-"""Phrases with boxes: RefCOCO, RefCOCO+ and RefCOCOg, and COCO's objects."""
+"""Phrases with boxes: RefCOCO, RefCOCO+ and RefCOCOg."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -65,27 +64,6 @@ def _from_hub(source: Source, where: str, row: Any) -> list[Example]:
         name = (json.loads(record) if isinstance(record, str) else record)["file_name"]
         image = Path(source.options["images"]).expanduser().absolute() / name
         return [_example(where, phrase, image, row["bbox"]) for phrase in row["captions"]]
-
-
-@register_format("coco")
-def read_coco(source: Source) -> list[Example]:
-    """An instances file. Each object that is alone of its category in its image gives a row, named by the category."""
-    source.check(options=["images"])
-    path = Path(source.location)
-    split = path.stem.rpartition("_")[2]
-    images = find_folder(source, path.parent, [f"../{split}", f"../images/{split}", split, "images", "../images", "."])
-    with expecting(path, "COCO's `images`, `annotations` and `categories`"):
-        content = json_value(path)
-        names = {row["id"]: row["file_name"] for row in content["images"]}
-        categories = {row["id"]: row["name"] for row in content["categories"]}
-        counts = Counter((row["image_id"], row["category_id"]) for row in content["annotations"])
-    examples = []
-    for number, row in enumerate(content["annotations"], start=1):
-        if counts[row["image_id"], row["category_id"]] == 1 and str(row.get("iscrowd", 0)) in ("0", "0.0", "False"):
-            with expecting(where := f"{path}, annotation {number}", "a `bbox`, and a listed image and category"):
-                image = media_path(where, names[row["image_id"]], images)
-                examples.append(_example(where, categories[row["category_id"]], image, _corners(row["bbox"])))
-    return examples
 
 
 def _corners(box: Any) -> tuple[float, ...]:

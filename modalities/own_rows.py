@@ -49,11 +49,13 @@ def read_own_rows(source: Source) -> list[Example]:
 
 
 def _read_file(reader: Reader, source: Source) -> list[Example]:
-    source.check()
+    source.check(options=["media"])
     check_columns(source)
     path = Path(source.location)
+    folder = path.resolve().parent / Path(source.options.get("media", "")).expanduser()
+    require(not source.options or folder.is_dir(), f"{path}: the option media names {folder}, which is no folder")
     records = reader(path, lambda names: is_complete(candidates(names, source), source.needs_answers))
-    return _examples(records, source, path.resolve().parent)
+    return _examples(records, source, folder)
 
 
 for _name in ("jsonl", "json", "csv", "parquet"):

@@ -192,7 +192,9 @@ def hub_records(name: str, subset: str | None, split: str) -> list[Record]:
     try:
         dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # The library raises a dozen unrelated kinds.
-        raise ParspError(f"cannot load split '{split}' of data set '{name}': {first_line(error)}") from error
+        # It wraps the real cause, such as a missing decoder, in an error that says nothing.
+        causes = ": ".join(first_line(one) for one in (error, error.__cause__) if one)
+        raise ParspError(f"cannot load split '{split}' of data set '{name}': {causes}") from error
     return dataset_records(dataset, f"{name}, {split}")
 
 

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import marshal
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -43,3 +46,15 @@ def fingerprint(model: "nn.Module", others: Sequence["Tensor"] = ()) -> str:
 
     contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in (*model.parameters(), *others))
     return digest(sorted(hashlib.sha256(content.data).hexdigest() for content in contents))
+
+
+def code_digest(kind: type) -> str:
+    """Of a class and its bases: the files that hold them, and their own code, which a notebook keeps in none."""
+    found = hashlib.sha256()
+    for one in kind.__mro__:
+        found.update(one.__qualname__.encode())
+        if (file := Path(getattr(sys.modules.get(one.__module__), "__file__", None) or "")).is_file():
+            found.update(file.read_bytes())
+        for member in vars(one).values():
+            found.update(marshal.dumps(getattr(getattr(member, "fget", member), "__code__", None), 2))
+    return found.hexdigest()

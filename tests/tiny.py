@@ -49,6 +49,10 @@ HYBRID = WIDE_HEADS | {
 }
 HYBRID_MOE = {key: value for key, value in (HYBRID | SHARED_EXPERT).items() if key != "intermediate_size"}
 NO_GROUPS = {key: value for key, value in SHAPE.items() if key != "num_key_value_heads"}
+GEMMA4 = WIDE_HEADS | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 1}
+GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 12}
+LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
 TOWER = {"hidden_size": 16, "intermediate_size": 32}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 16}
 SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
@@ -70,6 +74,15 @@ CONFIGS = {
     "gemma2": GEMMA,
     "gemma3_text": GEMMA,
     "gemma3": {"text_config": GEMMA, "vision_config": SIGLIP, "mm_tokens_per_image": 4},
+    "gemma4_text": GEMMA4,
+    "gemma4": {"text_config": GEMMA4 | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}},
+    "olmo2": SHAPE,
+    "olmo3": SHAPE,
+    "glm4": WIDE_HEADS,
+    "gpt_oss": WIDE_HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24},
+    "deepseek_v3": NO_GROUPS | LATENT | {"moe_intermediate_size": 64, "first_k_dense_replace": 1},
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "granite": SHAPE | {"residual_multiplier": 0.6, "logits_scaling": 1.5, "embedding_multiplier": 2.0},
     "phi3": SHAPE,
     "gpt2": {key: value for key, value in NO_GROUPS.items() if key != "intermediate_size"} | {"n_inner": 80},
     # Families that the project does not ship.
@@ -113,6 +126,9 @@ def model(family="llama", seed=0, **changes):
         for name, weight in built.named_parameters():
             if weight.dim() == 1 and "linear_attn" not in name:
                 weight += 0.2 * torch.randn_like(weight)
+        for name, buffer in built.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.fill_(0.8)
         built.get_output_embeddings().weight *= 3
     return built
 

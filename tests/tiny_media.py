@@ -26,10 +26,10 @@ COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220), "green": (30, 200, 30)}
 SIZES = [(90, 60), (50, 100), (90, 60)]
 
 
-def template(medium):
+def template(medium, **others):
     return (
         "{% for m in messages %}<s>{{ m.role }}\n{% for part in m.content %}"
-        f"{{{{ part.text if part.type == 'text' else '{medium}' }}}}"
+        f"{{{{ part.text if part.type == 'text' else {others}.get(part.type, '{medium}') }}}}"
         "{% endfor %}<end>\n{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
     )
 
@@ -49,8 +49,10 @@ QWEN_IDS = {
     "vision_start_token_id": ID["<|vision_start|>"],
     "vision_end_token_id": ID["<|vision_end|>"],
 }
-QWEN_IMAGE = template("<|vision_start|><|image_pad|><|vision_end|>")
+SEEN = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+QWEN_IMAGE = template("", **SEEN)
 QWEN_AUDIO = template("<|audio_bos|><|AUDIO|><|audio_eos|>")
+HEARD_OR_SEEN = template("<|audio_bos|><|AUDIO|><|audio_eos|>", **SEEN)
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}}
 SIGLIP = tiny.SIGLIP | {"image_size": 32}
 IDEFICS = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": SIGLIP, "scale_factor": 2}
@@ -70,7 +72,14 @@ THINKER = {
     "audio_start_token_id": ID["<|audio_bos|>"],
     "audio_end_token_id": ID["<|audio_eos|>"],
     "vision_start_token_id": ID["<|vision_start|>"],
+    "image_token_index": ID["<|image_pad|>"],
+    "video_token_index": ID["<|video_pad|>"],
 }
+LLAMA, QWEN2 = TEXT | {"model_type": "llama"}, TEXT | {"model_type": "qwen2"}
+HYBRID = {"max_position_embeddings": 512, "head_dim": 12}
+HYBRID |= {"rope_parameters": MROPE["rope_parameters"] | {"partial_rotary_factor": 1.0}}
+AROUND = {"start_image_token": "<|box_start|>", "end_image_token": "<|box_end|>", "video_token": "<video>"}
+ONE_LAYER = tiny.TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 FLM = {
     "aud_vocab_size": 18,
     "mm_token_info": {"text_wait_token_id": tiny.VOCABULARY - 1, "aud_pad_token_id": 16, "aud_emp_token_id": 17},
@@ -95,6 +104,34 @@ CONFIGS = {
     "qwen2_5_vl": QWEN_IDS | {"text_config": TEXT | MROPE, "vision_config": QWEN25_TOWER},
     "qwen3_vl": QWEN3 | {"text_config": TEXT | MROPE | {"head_dim": 12}},
     "qwen3_vl_moe": QWEN3 | {"text_config": TEXT | MROPE | tiny.EXPERTS | {"head_dim": 12, "mlp_only_layers": [1]}},
+    "qwen3_5": QWEN_IDS | {"text_config": tiny.HYBRID | HYBRID, "vision_config": tiny.QWEN_TOWER},
+    "qwen3_5_moe": QWEN_IDS | {"text_config": tiny.HYBRID_MOE | HYBRID, "vision_config": tiny.QWEN_TOWER},
+    "gemma3": tiny.CONFIGS["gemma3"] | {"image_token_index": ID["<image>"]},
+    "internvl": {"text_config": QWEN2, "vision_config": SIGLIP, "image_token_id": ID["<image>"], "image_seq_length": 4},
+    "llava_onevision": {
+        "text_config": QWEN2,
+        "vision_config": tiny.SIGLIP | {"model_type": "siglip_vision_model"},
+        "image_token_index": ID["<image>"],
+        "video_token_index": ID["<video>"],
+        "image_grid_pinpoints": [[16, 32], [32, 16]],
+    },
+    "mistral3": {
+        "text_config": TEXT | {"model_type": "mistral"},
+        "vision_config": SIGLIP | {"model_type": "pixtral", "head_dim": 8},
+        "image_token_index": ID["<image>"],
+    },
+    "audioflamingo3": {
+        "text_config": QWEN2,
+        "audio_config": ONE_LAYER | {"num_mel_bins": 16, "max_source_positions": 100},
+        "audio_token_id": ID["<|AUDIO|>"],
+    },
+    "granite_speech": {
+        "text_config": tiny.CONFIGS["granite"] | {"model_type": "granite", "max_position_embeddings": 512},
+        "encoder_config": {"num_layers": 2, "hidden_dim": 16, "num_heads": 2, "dim_head": 8, "context_size": 20},
+        "projector_config": ONE_LAYER | {"model_type": "blip_2_qformer", "encoder_hidden_size": 16},
+        "audio_token_index": ID["<|AUDIO|>"],
+        "has_lora_adapter": False,
+    },
     "qwen2_audio": {
         "text_config": TEXT | {"model_type": "qwen2"},
         "audio_config": LISTENER | {"max_source_positions": 100},
@@ -149,6 +186,45 @@ def mimi():
     return codec
 
 
+def square(side):
+    return {"size": {"height": side, "width": side}}
+
+
+OTHER_PROCESSORS = {
+    "gemma3": lambda: transformers.Gemma3Processor(
+        transformers.Gemma3ImageProcessor(**square(16)),
+        tokenizer(image_token="<image>", boi_token="<|box_start|>", eoi_token="<|box_end|>"),
+        template("<|box_start|>"),
+        4,
+    ),
+    "internvl": lambda: transformers.InternVLProcessor(
+        transformers.GotOcr2ImageProcessor(**square(32), max_patches=2),
+        tokenizer(context_image_token="<image>", **AROUND),
+        transformers.InternVLVideoProcessor(),
+        4,
+        template("<image>"),
+    ),
+    "llava_onevision": lambda: transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(**square(16), image_grid_pinpoints=[[16, 32], [32, 16]]),
+        tokenizer(),
+        transformers.LlavaOnevisionVideoProcessor(**square(16)),
+        4,
+        "full",
+        template("<image>", video="<video>"),
+    ),
+    "mistral3": lambda: transformers.PixtralProcessor(
+        transformers.PixtralImageProcessor(size={"longest_edge": 32}, patch_size=8),
+        *(tokenizer(), 8, 2, template("<image>"), "<image>", "<|box_start|>", "<|box_end|>"),
+    ),
+    "audioflamingo3": lambda: transformers.AudioFlamingo3Processor(
+        mel(), tokenizer(), template("<|AUDIO|>"), "<|AUDIO|>"
+    ),
+    "granite_speech": lambda: transformers.GraniteSpeechProcessor(
+        transformers.GraniteSpeechFeatureExtractor(), tokenizer(), "<|AUDIO|>", template("<|AUDIO|>")
+    ),
+}
+
+
 def processor(name):
     family = TYPES.get(name, name)
     if family in ("idefics3", "smolvlm"):
@@ -163,11 +239,15 @@ def processor(name):
     if family == "llava":
         images = transformers.LlavaImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
         return transformers.LlavaProcessor(images, tokenizer(), 8, "default", template("<image>"), "<image>", 1)
+    if family in OTHER_PROCESSORS:
+        return OTHER_PROCESSORS[family]()
     size = {"shortest_edge": 1024, "longest_edge": 8192}
     images = transformers.Qwen2VLImageProcessor(patch_size=16 if "qwen3" in family else 14, size=size)
-    if "vl" in family:
+    if "vl" in family or "qwen3_5" in family:
         kinds = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}
-        videos = transformers.Qwen3VLVideoProcessor() if "qwen3" in family else transformers.Qwen2VLVideoProcessor()
+        videos = (transformers.Qwen3VLVideoProcessor if "qwen3" in family else transformers.Qwen2VLVideoProcessor)(
+            size=size
+        )
         return getattr(transformers, f"{kinds.get(family, 'Qwen3VL')}Processor")(
             images, tokenizer(), videos, QWEN_IMAGE
         )
@@ -177,8 +257,8 @@ def processor(name):
         named = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|AUDIO|>"}
         named |= {"vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>"}
         named |= {"audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
-        videos = transformers.Qwen2VLVideoProcessor()
-        return transformers.Qwen2_5OmniProcessor(images, videos, mel(), tokenizer(**named), QWEN_AUDIO)
+        videos = transformers.Qwen2VLVideoProcessor(size=size)
+        return transformers.Qwen2_5OmniProcessor(images, videos, mel(), tokenizer(**named), HEARD_OR_SEEN)
     words = tiny.tokenizer()
     if family == "FLMAudio":
         return FlmProcessor(words, transformers.AutoConfig.for_model(family, **CONFIGS[family]), mimi())
@@ -219,6 +299,26 @@ def clips(folder):
         times = np.arange(2000 + 700 * number) / 8000
         soundfile.write(folder / f"{name}.wav", 0.5 * np.sin(2500 * number * times), 8000)
     return {name: folder / f"{name}.wav" for name in COLOURS}
+
+
+def encoded_by_ffmpeg(path, codec, frames, rate):
+    import av
+
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, rate)
+        if isinstance(frames[0], av.VideoFrame):
+            stream.width, stream.height = frames[0].width, frames[0].height
+        for frame in [*frames, None]:
+            file.mux(stream.encode(frame))
+    return path
+
+
+def video(folder):
+    """Two seconds in which red turns into blue."""
+    import av
+
+    frames = [av.VideoFrame.from_image(Image.new("RGB", (64, 32), (250 - 15 * at, 0, 15 * at))) for at in range(16)]
+    return encoded_by_ffmpeg(folder / "turning.mp4", "mpeg4", frames, 8)
 
 
 def media_tasks(medium, folder):

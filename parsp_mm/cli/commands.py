@@ -10,7 +10,7 @@ import re
 import sys
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -31,9 +31,6 @@ from parsp_mm.cli.options import (
 )
 from parsp_mm.console import console, notice
 from parsp_mm.errors import ParspError, require
-
-if TYPE_CHECKING:
-    pass
 
 SAVING_MEMORY = "Go on with a lower training.batch_size or max_tokens, or with training.gradient_checkpointing."
 
@@ -183,6 +180,21 @@ def data(
     """Print the rows as they are understood, as JSON Lines. Loads no model."""
     for example in task_from(assignments, name=Path(file).name or "rows", train=file, format=layout).rows("train"):
         print(json.dumps(example.to_dict(), ensure_ascii=False))
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the features. They can be made again.")] = False,
+) -> None:
+    """Show where the cache is and what it holds. PARSP_CACHE moves it, and PARSP_CACHE_GB limits its features."""
+    from parsp_mm.data.media.cache import cache_folder, entries, limit_bytes, trim_features
+
+    if clear:
+        trim_features(0)
+    print(cache_folder())
+    for kind, note in (("features", f"of at most {limit_bytes() / 1e9:g}"), ("media", "taken out of data sets")):
+        sizes = [state.st_size for state in entries(kind).values()]
+        print(f"{kind}: {len(sizes)} files, {sum(sizes) / 1e9:.2f} GB {note}")
 
 
 def _print_notes(notes: str | None, out: Path) -> None:

@@ -3,16 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from parsp_mm.console import console, notice
-
-if TYPE_CHECKING:
-    pass
-
 from parsp_mm.cli.options import After, Device, Format, Metric, Model, Run, TaskKeys, Trust, app, resumable, task_from
+from parsp_mm.console import console, notice
 
 
 @app.command("eval")

@@ -27,6 +27,10 @@ def with_checked_media(example: Example) -> Example:
                 from parsp_mm.data.media.images import image_size
 
                 image_size(path)
+            else:
+                from parsp_mm.data.media.videos import frame_count
+
+                frame_count(path)
         if example.image:
             return _with_checked_image(example, example.image)
         require(not example.has_place, "a box, point or heatmap needs an image")

@@ -44,6 +44,8 @@ class Lesson:
     """What the last task's update kept apart from the weights."""
     corrects: bool = False
     """Whether the rows overrule what is remembered."""
+    is_guided: bool = False
+    """Whether some heads will be taught where to look."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,14 @@ from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
-from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
+from parsp_mm.protection.region import (
+    Region,
+    attributed_region,
+    looking_heads,
+    random_region,
+    region_size,
+    region_slices,
+)
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
@@ -39,7 +46,7 @@ class Parsp(Method):
     """Keeps its promises by construction."""
 
     projection: Literal["auto", "damped", "hard"] = "auto"
-    """auto: damped for a model of text alone, unless a key of the hard projection is set."""
+    """auto: damped for a model that is mostly taught text, unless a key of the hard projection is set."""
     layer_share: float = 0.33
     """Of the layers, from the top, whose neurons the damped projection trains."""
     directions: int = 128
@@ -132,8 +139,8 @@ class Parsp(Method):
         return self._is_damped
 
     def settled(self, backbone: Backbone) -> Self:
-        settled, is_text = super().settled(backbone), not (backbone.media or backbone.task_heads)
-        if self._is_damped or (self.projection == "auto" and is_text and not self._hard_keys):
+        settled = super().settled(backbone)
+        if self._is_damped or (self.projection == "auto" and backbone.is_for_text and not self._hard_keys):
             return replace(settled, projection="damped")
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
 
@@ -217,14 +224,15 @@ class Parsp(Method):
         if self.mask == "random":
             return random_region(lesson.adapter, self.sparsity or SPARSITY, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
-        attribution = Attribution.measure(lesson.adapter, rows, self.answer_positions)
-        return attributed_region(
-            lesson.adapter,
-            attribution,
-            self.sparsity or SPARSITY,
-            exact=self.attribution == "exact",
-            depth_cost=self.depth_cost,
+        backbone, sparsity = lesson.adapter, self.sparsity or SPARSITY
+        looking = {block.key: heads for block, heads in looking_heads(backbone).items()} if lesson.is_guided else {}
+        if (taken := region_size(backbone, looking) / backbone.size) > sparsity / 2:
+            looking, taken = {}, 0.0
+        attribution = Attribution.measure(backbone, rows, self.answer_positions)
+        region = attributed_region(
+            backbone, attribution, sparsity - taken, exact=self.attribution == "exact", depth_cost=self.depth_cost
         )
+        return region | {key: sorted({*region.get(key, ()), *heads}) for key, heads in looking.items()}
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         bases = self._bases(lesson.memory, slices, restrict=True)

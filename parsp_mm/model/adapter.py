@@ -48,6 +48,10 @@ class Adapter:
     """A module whose sigmoid scales the FFN's output, as for a shared expert."""
     routed_experts: str | None = None
     """In a layer with no `mlp_out`, their neurons are the layer's."""
+    after_blocks: str | None = None
+    """In a layer that goes on after its FFN, the module whose input is the residual stream at that point."""
+    layer_scale: str | None = None
+    """A buffer by which the layer's output is multiplied."""
 
     # Fused matrices.
     qkv_order: str = "qkv"

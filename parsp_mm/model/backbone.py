@@ -130,6 +130,10 @@ class Backbone:
         """Add the rows' media to the inputs of their tokens, which lie at these flat places."""
         return inputs
 
+    @property
+    def is_for_text(self) -> bool:
+        return not self.task_heads
+
     def media_probes(self) -> list[Example]:
         """Rows with media, for the check."""
         return []
@@ -148,7 +152,7 @@ class Backbone:
     @contextmanager
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
         """The model's inputs for these rows. Run the forward and the backward pass inside."""
-        if not plain and self.can_share(max(row.length for row in rows)):
+        if not plain and self.can_share(max(row.length for row in rows), rows):
             tree = self.shared_tree or TokenTree(self.device)
             inputs, places = tree.grow([row.inputs for row in rows], [row.length - row.predicting[0] for row in rows])
             batch = Batch(rows, self.embed(inputs, rows, places), places)
@@ -320,7 +324,7 @@ class Backbone:
     def context(self) -> int:
         return int(getattr(self.config, "max_position_embeddings", None) or 10**9)
 
-    def can_share(self, length: int) -> bool:
+    def can_share(self, length: int, rows: Sequence[Encoded] = ()) -> bool:
         return self.shares_prefixes and length <= exact_length(self.config)
 
     def _from_model(self, field: str) -> Any:

@@ -40,6 +40,8 @@ class Encoded:
     """For each token, its weight in the loss. It is 0 for the first, and never for the last."""
     media: tuple[Span, ...] = ()
     was_cut: bool = False
+    focus: tuple[float, ...] = ()
+    """Where the answer names a place: its share in each placeholder of the first medium."""
     window: int = 0
     """Its number among the rows that one long example was divided into."""
     closing: tuple[int, ...] = ()

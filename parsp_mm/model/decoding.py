@@ -23,7 +23,7 @@ def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]
         if len(rows) > 1:
             return [text for row in rows for text in answer(backbone, [row], limit)]
         limit = backbone.context - longest + 1
-    decode = decode_from_drafts if backbone.can_share(longest + limit) else decode_plainly
+    decode = decode_from_drafts if backbone.can_share(longest + limit, rows) else decode_plainly
     return [backbone.prompter.decode(tokens) for tokens in decode(backbone, rows, limit)]
 
 

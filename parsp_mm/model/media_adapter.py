@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import transformers
 from torch import Tensor
+from transformers.utils.hub import cached_file
 
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
@@ -15,6 +17,11 @@ from parsp_mm.model.adapter import Adapter
 
 Features = dict[str, Tensor]
 """`embeddings` [placeholders, width], and whatever else the decoder is given for them."""
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+def _has_file(model: str, name: str) -> bool:
+    return cached_file(model, name, _raise_exceptions_for_missing_entries=False) is not None
 
 
 class Part(ABC):
@@ -22,6 +29,8 @@ class Part(ABC):
 
     kind: ClassVar[str]
     """The field of `Example` that holds it."""
+    fields: ClassVar[tuple[str, ...]] = ()
+    """Of the adapter, on which a file's shape and arguments depend."""
 
     def __init__(self, adapter: Any) -> None:
         self.adapter = adapter
@@ -33,6 +42,11 @@ class Part(ABC):
     @property
     def placeholder(self) -> int:
         return int(self.adapter.processor.tokenizer.convert_tokens_to_ids(self.marker))
+
+    @property
+    def spelled(self) -> str:
+        """What the processor writes for the marker, with one placeholder, if that merges with the text around it."""
+        return self.marker
 
     @abstractmethod
     def shape(self, path: str | Path) -> Hashable:
@@ -54,6 +68,10 @@ class Part(ABC):
         found: Tensor = (inputs["input_ids"][0] == self.placeholder).nonzero().flatten()
         return found
 
+    def focus(self, example: Example, placeholders: int) -> tuple[float, ...]:
+        """For each placeholder, its share of the place that the answer names."""
+        return ()
+
     def worded(self, example: Example) -> Example:
         return example
 
@@ -66,12 +84,18 @@ class MediaAdapter(Adapter):
     parts: ClassVar[tuple[type[Part], ...]] = ()
     processor_defaults: ClassVar[Mapping[str, Any]] = {}
     """Options that a config's `processor` can override."""
+    is_text_first: ClassVar[bool] = False
+    """True: the family is mostly taught text. It gets the defaults for text, and runs with a tokenizer alone."""
+    media_are_causal: bool = True
+    """False: a medium's tokens attend to later ones too, so rows with media run on plain batches."""
 
     @classmethod
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
-        return transformers.AutoProcessor.from_pretrained(
-            name, trust_remote_code=False, **{**cls.processor_defaults, **options}
-        )
+        if cls.is_text_first and not any(_has_file(name, file) for file in PROCESSOR_FILES):
+            return super().load_processor(name, options)
+        # A copy, since processors write into the dicts that they are given.
+        options = deepcopy({**cls.processor_defaults, **options})
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
 
     def features_from(self, given: Mapping[str, Any], at: Tensor) -> Features:
         """What to keep of the decoder's arguments for one row, whose placeholders are at these positions."""
@@ -80,11 +104,15 @@ class MediaAdapter(Adapter):
         if positions is not None and positions.dim() == 3:
             # Time, height and width. They also decide where the text after them goes on.
             axes = positions[-3:, 0].cpu().long()
-            features["positions"] = (axes - torch.arange(axes.shape[1]))[:, [*at.tolist(), -1]]
+            features["positions"] = (axes - torch.arange(axes.shape[1]))[:, [*range(at[0], at[-1] + 1), -1]]
         return features
 
     def decoder_arguments(self, features: Features, is_medium: Tensor) -> dict[str, Any]:
         """Further arguments for a batch, whose features are in the order of the true entries of `is_medium`."""
+        return {}
+
+    def model_arguments(self, is_medium: Tensor) -> dict[str, Any]:
+        """The same, but for the whole model."""
         return {}
 
     def embeddings_from(self, features: Features) -> Tensor:

@@ -5,10 +5,10 @@ They are cached on disk, and put back in at the decoder.
 """
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,10 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.media.cache import cached_features, content_key, has_features
 from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, first_line, require
-from parsp_mm.hashing import digest, fingerprint
+from parsp_mm.hashing import code_digest, digest, fingerprint
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, Medium, Span
+from parsp_mm.model.batches import ROWS_PER_PASS, Encoded, Medium, Span
+from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import Features, Part
 from parsp_mm.model.prompts import MediaPrompter, Prompter
 
@@ -40,22 +41,34 @@ class _Reached(Exception):
 class MediaBackbone(Backbone):
     @cached_property
     def media(self) -> dict[str, Part]:
-        return {part.kind: part(self.adapter) for part in self.parts}
+        has_processor = hasattr(self.processor, "tokenizer") and self._template
+        return {part.kind: part(self.adapter) for part in self.parts if has_processor or not self.is_text_first}
+
+    @property
+    def is_for_text(self) -> bool:
+        return bool(self.is_text_first)
+
+    def can_share(self, length: int, rows: Sequence[Encoded] = ()) -> bool:
+        return super().can_share(length) and (self.media_are_causal or not any(row.media for row in rows))
 
     def with_media(self, example: Example, row: Encoded) -> Encoded:
         tokens, trained, spans, start = list(row.tokens), list(row.trained), [], 0
         for kind, path in example.files:
             medium, placeholder = Medium(kind, str(path), content_key(path)), self.media[kind].placeholder
-            require(placeholder in tokens[start:], f"the model's chat template has no place for an {kind}")
-            at, expansion = tokens.index(placeholder, start), self._expansion(medium)
-            tokens[at : at + 1], trained[at : at + 1], start = expansion, [0] * len(expansion), at + len(expansion)
+            require(placeholder in tokens[start:], f"the model's chat template has no place for the {kind}")
+            before, expansion = self._expansion(medium)
+            end = tokens.index(placeholder, start) + 1
+            at = end - 1 - before
+            tokens[at:end], trained[at:end], start = expansion, [0] * len(expansion), at + len(expansion)
             spans.append(Span(medium, tuple(place for place in range(at, start) if tokens[place] < 0)))
-        return replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans))
+        focus = self.media["image"].focus(example, len(spans[0].places)) if example.image and example.box else ()
+        return replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans), focus=focus)
 
     def worded(self, example: Example) -> Example:
         for part in self.media.values():
-            example = part.worded(example)
-            if getattr(example, part.kind):
+            with self._declared("grounding", "affordance", "seen_size"):
+                example = part.worded(example)
+            if getattr(example, part.kind, None):
                 # Many data sets mark the medium's place themselves.
                 example = _with_marked_place(example, part)
         return super().worded(example)
@@ -67,7 +80,13 @@ class MediaBackbone(Backbone):
         return prediction
 
     def media_probes(self) -> list[Example]:
-        return [example for part in self.media.values() for example in part.probes()]
+        """Of the first kind, and of each other that the chat template has a place for."""
+        return [
+            example
+            for at, part in enumerate(self.media.values())
+            for example in part.probes()
+            if at == 0 or part.marker in self.render(example)
+        ]
 
     def prepare(self, rows: Sequence[Encoded]) -> None:
         media = {
@@ -81,8 +100,10 @@ class MediaBackbone(Backbone):
             self.features(medium)
         self._prepared.update(media)
 
-    def features(self, medium: Medium) -> Features:
-        return cached_features(self._key(medium), lambda: self._run_encoder(medium))
+    @cached_property
+    def features(self) -> Callable[[Medium], Features]:
+        """Those of one pass stay in memory, since decoding asks for them at every token."""
+        return lru_cache(ROWS_PER_PASS)(lambda one: cached_features(self._key(one), lambda: self._run_encoder(one)))
 
     def embed(self, inputs: dict[str, Any], rows: Sequence[Encoded], places: Sequence[Tensor]) -> dict[str, Any]:
         inputs = dict(inputs)
@@ -101,12 +122,35 @@ class MediaBackbone(Backbone):
         starts = {int(at[span.places[0]]): span.medium for span, at in spans}
         if parts := [found[starts[start]] for start in sorted(starts) if start >= 0]:
             joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0] if name != "positions"}
-            joined = {name: tensor.to(ids.device) for name, tensor in joined.items()}
-            embeddings = inputs["inputs_embeds"]
-            media = self.embeddings_from(joined).to(embeddings.dtype)
-            inputs["inputs_embeds"] = embeddings.masked_scatter((ids < 0)[..., None], media)
-            inputs[FOR_DECODER] = self.decoder_arguments(joined, ids < 0)
+            inputs |= self._with_features(inputs["inputs_embeds"], joined, ids < 0)
         return inputs
+
+    def _with_features(self, embeddings: Tensor, features: Features, is_medium: Tensor) -> dict[str, Any]:
+        # The embeddings need not be on the head's device.
+        features = {name: tensor.to(embeddings.device) for name, tensor in features.items()}
+        is_medium = is_medium.to(embeddings.device)
+        with self._declared("features_from", "embeddings_from"):
+            media = self.embeddings_from(features).to(embeddings)
+            if media.shape[1:] != embeddings.shape[2:]:
+                raise ValueError(f"the embeddings are {list(media.shape)}, not [placeholders, {embeddings.shape[2]}]")
+            given = {"inputs_embeds": embeddings.masked_scatter(is_medium[..., None], media)}
+        with self._declared("decoder_arguments", "model_arguments"):
+            return {
+                **given,
+                **self.model_arguments(is_medium),
+                FOR_DECODER: {**self.decoder_arguments(features, is_medium)},
+            }
+
+    @contextmanager
+    def _declared(self, *fields: str) -> Iterator[None]:
+        """A fault inside is the adapter's."""
+        try:
+            yield
+        except (ParspError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            names = " or ".join(f"`{field}`" for field in fields)
+            raise AdapterError(names, f"{type(error).__name__}: {first_line(error)}", self.model) from error
 
     def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
         inputs = dict(inputs)
@@ -124,12 +168,21 @@ class MediaBackbone(Backbone):
 
     @cached_property
     def prompter(self) -> Prompter:
+        if not self.media:
+            return super().prompter
         require(
-            hasattr(self.processor, "tokenizer") and bool(self.prompting.chat_template or self.processor.chat_template),
+            hasattr(self.processor, "tokenizer") and self._template,
             f"{type(self.adapter).__name__} needs the model's processor and its chat template, not a tokenizer",
         )
         stops = self.model.generation_config.eos_token_id
-        return MediaPrompter(self.processor, stops, self.prompting, self.context, self.answer_opening)
+        prompter = MediaPrompter(self.processor, stops, self.prompting, self.context, self.answer_opening)
+        with self._declared("parts"):
+            prompter.spellings = {part.marker: part.spelled for part in self.media.values()}
+        return prompter
+
+    @property
+    def _template(self) -> bool:
+        return bool(self.prompting.chat_template or self.processor.chat_template)
 
     @property
     def encoding_key(self) -> tuple[object, ...]:
@@ -137,7 +190,7 @@ class MediaBackbone(Backbone):
 
     @cached_property
     def _preprocessing(self) -> str:
-        return digest(self.processor.to_dict())
+        return digest(self.processor.to_dict() if self.media else None)
 
     @cached_property
     def _encoder_key(self) -> str:
@@ -147,26 +200,27 @@ class MediaBackbone(Backbone):
             for key in apart if isinstance(inner, dict) else ():
                 inner.pop(key, None)
         encoders = nn.ModuleList(self.model.get_submodule(path) for path in self.frozen_encoders)
-        return digest(
-            FEATURES_VERSION, fingerprint(encoders), config, self._preprocessing, self.features_from.__qualname__
-        )
+        code = list(map(code_digest, (type(self.adapter), *self.parts)))
+        return digest(FEATURES_VERSION, fingerprint(encoders), config, self._preprocessing, code)
 
     @cached_property
     def _prepared(self) -> set[str]:
         return set()
 
     @cached_property
-    def _expansions(self) -> dict[Hashable, list[int]]:
+    def _expansions(self) -> dict[Hashable, tuple[int, list[int]]]:
         return {}
 
     def _key(self, medium: Medium) -> str:
-        return digest(medium.key, self._encoder_key)
+        return digest(medium.kind, medium.key, self._encoder_key)
 
     def _process(self, text: str, files: Sequence[tuple[str, str | Path]]) -> dict[str, Any]:
         special = self.prompter.adds_special_tokens(text)
         content: dict[str, Any] = {}
         for kind, path in files:
-            for name, value in self.media[kind].arguments(path).items():
+            with self._declared("parts", *self.media[kind].fields):
+                arguments = self.media[kind].arguments(path)
+            for name, value in arguments.items():
                 content[name] = content.get(name, []) + value if isinstance(value, list) else value
         try:
             return dict(self.processor(text=[text], **content, add_special_tokens=special, return_tensors="pt"))
@@ -175,34 +229,41 @@ class MediaBackbone(Backbone):
 
     def _alone(self, medium: Medium) -> tuple[str, dict[str, Any]]:
         """A prompt of only this medium, and the processor's output for it."""
-        text = self.prompter.render(Example("", **{medium.kind: medium.path}))  # type: ignore[arg-type]
-        require(self.media[medium.kind].marker in text, f"the model's chat template has no place for an {medium.kind}")
+        turn = {"role": "user", "content": [{"type": medium.kind}]}
+        files: dict[str, Any] = {MEDIA[medium.kind]: [medium.path]}
+        text = self.prompter.render(Example(messages=[turn], **files))
+        require(self.media[medium.kind].marker in text, f"the model's chat template has no place for the {medium.kind}")
         return text, self._process(text, [(medium.kind, medium.path)])
 
-    def _expansion(self, medium: Medium) -> list[int]:
-        """The tokens that the processor puts in the place of one placeholder."""
+    def _expansion(self, medium: Medium) -> tuple[int, list[int]]:
+        """How many tokens before a placeholder the processor replaces with it, and what it puts in their place."""
         part = self.media[medium.kind]
-        if count := part.count(medium.path):
-            tokens = [part.placeholder] * count
-        elif (tokens := self._expansions.get(shape := (medium.kind, part.shape(medium.path)), [])) == []:
+        with self._declared("parts", *part.fields):
+            shape = (count := part.count(medium.path)) or (medium.kind, part.shape(medium.path))
+        if count:
+            self._expansions[shape] = 0, [part.placeholder] * count
+        elif shape not in self._expansions:
             text, inputs = self._alone(medium)
             short, full = self.prompter.tokens(text), inputs["input_ids"][0].tolist()
             at = short.index(part.placeholder)
-            tokens = self._expansions[shape] = full[at : len(full) - (len(short) - at - 1)]
+            same = next((place for place in range(at) if short[place] != full[place]), at)
+            self._expansions[shape] = at - same, full[same : len(full) - (len(short) - at - 1)]
+        before, tokens = self._expansions[shape]
         require(
             len(tokens) < self.prompter.limit,
             f"{medium.path} takes {len(tokens)} tokens, and a row may have {self.prompter.limit}. "
             "Raise max_tokens, or have the processor make it smaller.",
         )
         placeholder = part.placeholder
-        return [medium.symbol if token == placeholder else token for token in tokens]
+        return before, [medium.symbol if token == placeholder else token for token in tokens]
 
     @torch.no_grad()
     def _run_encoder(self, medium: Medium) -> Features:
         inputs = self._on_device(self._alone(medium)[1])
         at = self.media[medium.kind].placeholders_in(inputs)
-        if features := self.features_without_decoder(inputs, at):
-            return dict(features)
+        with self._declared("features_without_decoder"):
+            if features := self.features_without_decoder(inputs, at):
+                return dict(features)
         given: dict[str, Any] = {}
 
         def stop(_: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -221,11 +282,18 @@ class MediaBackbone(Backbone):
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        return dict(self.features_from(given, at))
+        with self._declared("features_from"):
+            features = {name: tensor.cpu() for name, tensor in self.features_from(given, at.cpu()).items()}
+            for name, tensor in features.items():
+                if name != "positions" and len(tensor) != len(at):
+                    raise ValueError(f"'{name}' has {len(tensor)} rows for {len(at)} placeholders")
+        return features
 
     def _on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {
             name: value.to(self.device, self.dtype if value.is_floating_point() else None)
+            if isinstance(value, Tensor)
+            else value
             for name, value in inputs.items()
         }
 
@@ -250,6 +318,6 @@ def _offsets(row: Encoded, found: Mapping[Medium, Features], length: int) -> Ten
     offsets = torch.zeros(3, length, dtype=torch.long)
     for span in row.media:
         if (positions := found[span.medium].get("positions")) is not None:
-            offsets[:, span.places] += positions[:, :-1]
+            offsets[:, span.places[0] : span.places[-1] + 1] += positions[:, :-1]
             offsets[:, span.places[-1] + 1 :] += positions[:, -1:]
     return offsets

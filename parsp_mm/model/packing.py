@@ -30,6 +30,8 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 class Regrouping:
     parts: list[Part]
     past: dict[nn.Module, tuple[Tensor, Tensor]] | None
+    watched: dict[int, tuple[Tensor, Tensor] | None] = field(default_factory=dict)
+    """For the layers that are listed before a pass, their scaled queries and their keys after it."""
 
 
 @dataclass
@@ -75,6 +77,8 @@ class TokenTree:
 def _tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, regrouping: Regrouping, **options: Any
 ) -> tuple[Tensor, None]:
+    if (layer := getattr(module, "layer_idx", -1)) in regrouping.watched:
+        regrouping.watched[layer] = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5), key[0]
     if regrouping.past is not None:
         if module in regrouping.past:
             old_key, old_value = regrouping.past[module]

@@ -209,6 +209,13 @@ class MediaPrompter(Prompter):
     """Through a processor's chat template, whose turns are lists of parts."""
 
     takes_parts = True
+    spellings: Mapping[str, str] = {}
+    """What stands for each marker when a text is tokenised."""
+
+    def tokens(self, rendered: str) -> Tokens:
+        for marker, spelled in self.spellings.items():
+            rendered = rendered.replace(marker, spelled)
+        return super().tokens(rendered)
 
     def adds_special_tokens(self, rendered: str) -> bool:
         # As processors do.

@@ -14,6 +14,7 @@ from parsp_mm.model.media_adapter import MediaAdapter, Part
 
 class Sounds(Part):
     kind = "audio"
+    fields = ("rate", "max_seconds")
 
     def shape(self, path: str | Path) -> Hashable:
         rate, most = self.adapter.rate, self.adapter.max_seconds

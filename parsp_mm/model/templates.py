@@ -230,7 +230,10 @@ def _marked(turn: Turn, at: int) -> Turn:
         return kept + _mark(at, "T") + text[len(kept) :] if kept else text
 
     if isinstance(content := turn["content"], list):
-        marked = turn | {"content": [_part(ended(part["text"])) if "text" in part else part for part in content]}
+        last = max((place for place, part in enumerate(content) if part.get("text", "").strip()), default=None)
+        marked = turn | {
+            "content": [_part(ended(one["text"])) if place == last else one for place, one in enumerate(content)]
+        }
     else:
         marked = turn | {"content": ended(content)}
     if calls := turn.get("tool_calls"):

@@ -9,7 +9,9 @@ import numpy as np
 
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media.boxes import DEFAULT_BOX, DEFAULT_POINT, Convention, Size
+from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media.images import image_file, image_size, load_image
+from parsp_mm.data.media.videos import load_video
 from parsp_mm.data.metric import Prediction
 from parsp_mm.model.media_adapter import MediaAdapter, Part
 
@@ -40,6 +42,16 @@ class Pictures(Part):
         size = image_size(example.image)
         return replace(prediction, box=convention.read(prediction.text, size, self.adapter.seen_size(size)))
 
+    def focus(self, example: Example, placeholders: int) -> tuple[float, ...]:
+        if not (example.image and example.box and (grid := self.adapter.grid(placeholders))):
+            return ()
+        across, down = (
+            np.diff(np.linspace(0, side, cells + 1).clip(*example.box[axis::2]))
+            for axis, (side, cells) in enumerate(zip(image_size(example.image), grid, strict=True))
+        )
+        covered = np.outer(down, across).flatten()
+        return tuple((covered / covered.sum()).tolist()) if covered.any() else ()
+
     def probes(self) -> list[Example]:
         from PIL import Image
 
@@ -58,6 +70,20 @@ class Pictures(Part):
         return {"box": self.adapter.grounding, "affordance": self.adapter.affordance}.get(example.request)
 
 
+class Videos(Part):
+    kind = "video"
+
+    def shape(self, path: str | Path) -> Hashable:
+        return content_key(path)
+
+    def arguments(self, path: str | Path) -> dict[str, Any]:
+        frames, about = load_video(path)
+        return {"videos": [frames], "video_metadata": [about], "do_sample_frames": False}
+
+    def probes(self) -> list[Example]:
+        return []
+
+
 class VisionAdapter(MediaAdapter):
     parts: ClassVar[tuple[type[Part], ...]] = (Pictures,)
     auto_class = "AutoModelForImageTextToText"
@@ -68,3 +94,7 @@ class VisionAdapter(MediaAdapter):
     def seen_size(self, size: Size) -> Size:
         """The image's size after the processor, for a convention in `resized` pixels."""
         return size
+
+    def grid(self, placeholders: int) -> Size | None:
+        """The columns and rows in which a picture's tokens cover all of it. With them, training shows where to look."""
+        return None

@@ -1,7 +1,7 @@
 """A model that was taught to answer in certain words must go on being asked, and read, in those."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from parsp_mm.console import notice
@@ -22,6 +22,9 @@ def wording_of(backbone: Backbone) -> dict[str, Any]:
 
 
 def keep_wording(backbone: Backbone, recorded: Mapping[str, Any]) -> None:
+    # The formats that recorded no wording wrote the cells that cover a box.
+    if not recorded and isinstance(box := getattr(backbone.adapter, "grounding", None), Halves):
+        vars(backbone.adapter)["grounding"] = replace(box, nearest=False)
     for name, declared in wording_of(backbone).items():
         if (value := recorded.get(name, declared)) == declared:
             continue

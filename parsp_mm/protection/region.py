@@ -22,6 +22,7 @@ Ranker = Callable[[Block, int], list[int]]
 # The screen misplaces only units near the cut; this many on either side of it are scored exactly.
 RESCORED_SHARE = 0.05
 RESCORED_AT_LEAST = 8
+LOOKING_DEPTHS = (0.4, 0.54, 0.67)
 
 
 def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
@@ -30,6 +31,13 @@ def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
 
 def region_size(backbone: Backbone, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
+
+
+def looking_heads(backbone: Backbone) -> dict[Block, list[int]]:
+    """Those that are taught where to look: in a few middle layers, a group that has its keys to itself."""
+    blocks = [block for block in backbone.blocks if block.kind == "attention" and block.feeds]
+    chosen = [blocks[int(depth * len(blocks))] for depth in LOOKING_DEPTHS] if blocks else []
+    return {block: list(range(max(map(block.group_size, block.feeds)))) for block in chosen}
 
 
 def attributed_region(

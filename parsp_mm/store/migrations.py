@@ -2,7 +2,14 @@
 
 from typing import Any
 
-TRAINING = {"dropout": True, "rows_per_medium": 1, "undo_depth": 2, "round_each_task": True, "drift_budget": None}
+TRAINING = {
+    "dropout": True,
+    "rows_per_medium": 1,
+    "undo_depth": 2,
+    "round_each_task": True,
+    "drift_budget": None,
+    "looking_weight": 0.0,
+}
 PARSP = {
     "projection": "hard",
     "experts": False,

@@ -26,6 +26,7 @@ from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
+from parsp_mm.training.looking import looking_loss, watch
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
@@ -53,6 +54,8 @@ class Training:
     """Epochs without a lower validation loss before training stops."""
     rows_per_medium: int = 1
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
+    looking_weight: float = 1.0
+    """Of the loss that teaches some heads to look inside the box that an answer names."""
     undo_depth: int = 2
     """For how many of the last tasks the memory is kept as it was before them."""
     round_each_task: bool = False
@@ -67,8 +70,8 @@ class Training:
         )
         require_positive(self, "drift_budget")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
-        require(self.undo_depth >= 0, f"undo_depth must not be negative, not {self.undo_depth}")
-        require(self.weight_decay >= 0, f"weight_decay must not be negative, not {self.weight_decay}")
+        for name in ("undo_depth", "weight_decay", "looking_weight"):
+            require(getattr(self, name) >= 0, f"{name} must not be negative, not {getattr(self, name)}")
 
 
 def require_tracker(name: str | None) -> None:
@@ -92,11 +95,13 @@ def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
     return [row for run in random.Random(seed).sample(runs, len(runs)) for row in run]
 
 
-def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0) -> Tensor:
+def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: float = 0.0) -> Tensor:
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
     owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
+    is_watched = looking > 0 and watch(backbone, batch)
     losses = target_losses(backbone, batch, torch.tensor(owed).float() if margin else None)
-    return (losses * sent(batch.weights, losses.device)).sum()
+    loss = (losses * sent(batch.weights, losses.device)).sum()
+    return loss + looking * looking_loss(backbone, batch) if is_watched else loss
 
 
 class _Objective(nn.Module):

@@ -113,7 +113,7 @@ class Session:
             scratch=self.scratch,
             logs=course.workspace.logs,
             reservoir=old if method.reservoir else (),
-            objective=partial(answer_loss, margin=method.label_margin),
+            objective=partial(answer_loss, margin=method.label_margin, looking=settings.looking_weight),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
         self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
@@ -183,6 +183,8 @@ class Session:
             ),
             kept_apart=course.kept_apart(),
             corrects=self.task.corrects,
+            is_guided=bool(course.record.setup.training["looking_weight"])
+            and any(row.focus for row in course.encode(self.task, "train")),
         )
         update = course.method.begin(lesson)
         if heads := self.backbone.task_heads:

@@ -11,7 +11,11 @@ from parsp_mm.store.audit import audit_run
 from parsp_mm.training.checks.check import QUICK, THOROUGH, check_before_training
 
 NOT_TEXT = MediaAdapter, ClassifierAdapter
-FAMILIES = [name for name, adapter in registry.adapters.entries().items() if not issubclass(adapter, NOT_TEXT)]
+FAMILIES = [
+    name
+    for name, adapter in registry.adapters.entries().items()
+    if not issubclass(adapter, NOT_TEXT) or getattr(adapter, "is_text_first", False)
+]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 
@@ -47,11 +51,11 @@ def test_two_tasks_are_learned_audited_and_reloaded(family, tmp_path, no_figures
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_only_families_with_linear_attention_lose_shared_prefixes(family):
+def test_only_families_without_plain_attention_lose_shared_prefixes(family):
     adapter = tiny.adapter(family)
     adapter.shares_prefixes = True
     check_before_training(adapter)
-    assert adapter.shares_prefixes == (not family.startswith(("qwen3_5", "qwen3_next")))
+    assert adapter.can_share(8) == (not family.startswith(("qwen3_5", "qwen3_next", "lfm2", "gpt_oss")))
 
 
 def test_layers_with_linear_attention_offer_their_ffn():

@@ -1,11 +1,17 @@
 """Every registered adapter that sees or hears, on its real transformers class and processor."""
 
+import json
+from itertools import takewhile
+
 import pytest
 import torch
+import transformers
 
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner, ParspError, VisionAdapter, check_adapter, registry
+from parsp_mm.adapters.llava import Llava
+from parsp_mm.adapters.qwen_audio import Qwen2Audio
 from parsp_mm.adapters.qwen_vl import Qwen3Vl, Qwen25Vl
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
@@ -24,7 +30,8 @@ METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 @pytest.mark.parametrize("name", NAMES)
 def test_the_whole_check_passes_with_media(name):
     claims = check_adapter(tiny_media.model(name), tiny_media.processor(name), adapter=name)
-    assert claims == [*QUICK, f"cached {ADAPTERS[name].parts[0].kind} features give the model's own logits", *THOROUGH]
+    kinds = " and ".join(part.kind for part in ADAPTERS[name].parts if part.kind != "video")
+    assert claims == [*QUICK, f"cached {kinds} features give the model's own logits", *THOROUGH]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,7 +55,7 @@ def own_greedy(adapter, example, steps):
         with torch.no_grad():
             logits.append(adapter.model(**inputs, use_cache=False).logits[0, -1])
         longer = {"input_ids": logits[-1].argmax().view(1, 1), "attention_mask": torch.ones(1, 1, dtype=torch.long)}
-        longer["mm_token_type_ids"] = torch.zeros(1, 1, dtype=torch.long)
+        longer["token_type_ids"] = longer["mm_token_type_ids"] = torch.zeros(1, 1, dtype=torch.long)
         longer |= {key: inputs[key][:, -1:] for key in ("listen_ids", "speak_ids") if key in inputs}
         inputs |= {key: torch.cat([inputs[key], last], dim=1) for key, last in longer.items() if key in inputs}
     return torch.stack(logits)
@@ -58,7 +65,8 @@ def own_greedy(adapter, example, steps):
 def test_cached_batches_equal_the_uncached_model_row_by_row(name, tmp_path):
     adapter = tiny_media.adapter(name)
     check_before_training(adapter)
-    assert adapter.shares_prefixes
+    assert adapter.shares_prefixes != name.startswith("qwen3_5")
+    ways = {adapter.shares_prefixes, False}
     examples = tiny_media.media_tasks(adapter.parts[0].kind, tmp_path)[0].rows("train")[:5]
     expected = [own_greedy(adapter, example, 3) for example in examples]
     assert not torch.allclose(expected[0], expected[4], atol=0.01), "the medium must matter"
@@ -69,10 +77,32 @@ def test_cached_batches_equal_the_uncached_model_row_by_row(name, tmp_path):
     for plain in (True, False):
         found = answer_logits(adapter, [*rows, text], plain=plain)[:15]
         torch.testing.assert_close(found, torch.cat(expected), atol=2e-4, rtol=1e-4)
-    for adapter.shares_prefixes in (True, False):
+    for adapter.shares_prefixes in ways:
         assert answer(adapter, list(map(adapter.encode, examples)), 3) == [
-            adapter.prompter.decode(list(one)) for one in tokens
+            adapter.prompter.decode(list(takewhile(lambda token: token not in adapter.prompter.stop_tokens, one)))
+            for one in tokens
         ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        *((name, "image image") for name in ("idefics3", "gemma3", "internvl", "mistral3", "qwen2_5_vl", "qwen3_5")),
+        *((name, "video") for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "llava_onevision")),
+        ("qwen3_vl", "video image"),
+        ("qwen2_audio", "audio audio"),
+        ("qwen2_5_omni_thinker", "image audio"),
+        ("qwen2_5_omni_thinker", "audio video"),
+    ],
+)
+def test_any_media_in_a_row_give_the_models_own_logits(name, kinds, tmp_path):
+    at_hand = {"image": tiny_media.pictures(tmp_path), "audio": tiny_media.clips(tmp_path)}
+    at_hand["video"] = {"": tiny_media.video(tmp_path)}
+    files = {f"{kind}s": list(at_hand[kind].values())[: kinds.count(kind)] for kind in at_hand}
+    parts = [part for kind in kinds.split() for part in ({"type": kind}, "and this")]
+    example, adapter = Example(messages=[{"role": "user", "content": parts}], **files), tiny_media.adapter(name)
+    found = answer_logits(adapter, [adapter.encode(example)])[:1]
+    torch.testing.assert_close(found, own_greedy(adapter, example, 1), atol=2e-4, rtol=1e-4)
 
 
 def test_split_images_are_served_too(tmp_path):
@@ -98,12 +128,24 @@ class WithoutEncoders(VisionAdapter):
     pass
 
 
+def faulty(base, **members):
+    return type("Faulty", (base,), members)
+
+
 @pytest.mark.parametrize(
     ("name", "wrong", "field"),
     [
         ("qwen3_vl", WithoutDeepstack, "decoder_arguments"),
         ("qwen2_5_vl", WithFlatPositions, "features_from"),
         ("llava", WithoutEncoders, "frozen_encoders"),
+        ("llava", faulty(Llava, features_from=lambda _, given, at: given["nothing"]), "`features_from`: KeyError"),
+        ("llava", faulty(Llava, features_from=lambda *_: {"embeddings": torch.ones(1, 48)}), "1 rows for 4"),
+        ("llava", faulty(Llava, features_from=lambda *_: {"embeddings": torch.ones(4, 5)}), "features_from"),
+        ("llava", faulty(Llava, decoder_arguments=lambda *_: None), "decoder_arguments"),
+        ("llava", faulty(Llava, decoder_arguments=lambda *_: {"inputs_embeds": 1}), "decoder_arguments"),
+        ("llava", faulty(Llava, seen_size=lambda _: 0), "seen_size"),
+        ("llava", faulty(Llava, parts=Qwen2Audio.parts), "`parts`"),
+        ("qwen2_audio", faulty(Qwen2Audio, rate=property(lambda own: own.processor.nothing)), "`rate`"),
     ],
 )
 def test_an_adapter_that_loses_part_of_an_image_is_caught_before_training(name, wrong, field):
@@ -125,3 +167,34 @@ def test_full_fine_tuning_leaves_the_cached_features_valid(name, tmp_path):
     adapter, example = bind(name, learner.model, learner.processor), task.rows("train")[0]
     found = answer_logits(adapter, [adapter.encode(example)])[:1]
     torch.testing.assert_close(found, own_greedy(adapter, example, 1), atol=2e-4, rtol=1e-4)
+
+
+def test_corrected_media_code_does_not_meet_the_features_of_the_wrong_code(tmp_path):
+    code = "from parsp_mm.adapters.llava import Llava\nclass Mine(Llava):\n    def features_from(self, given, at):\n"
+    code += "        return {{'embeddings': given['inputs_embeds'][0, at] * {}}}"
+    model, processor = tiny_media.model("llava"), tiny_media.processor("llava")
+    exec(code.format(-1), wrong := {"__name__": "notebook"})
+    with pytest.raises(ParspError, match="features_from"):
+        Learner(model, processor, adapter=wrong["Mine"])
+    exec(code.format(1), right := {"__name__": "notebook"})
+    assert check_adapter(model, processor, adapter=right["Mine"])
+
+
+def test_a_size_overrules_a_checkpoints_own_limit(tmp_path):
+    tiny_media.processor("qwen2_5_vl").save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "processor_config.json").read_text())
+    stored["image_processor"] |= {"min_pixels": 3136, "max_pixels": 12_845_056}
+    (tmp_path / "processor_config.json").write_text(json.dumps(stored))
+    options = {"size": {"shortest_edge": 784, "longest_edge": 3136}}
+    adapter = Qwen25Vl(tiny_media.model("qwen2_5_vl"), Qwen25Vl.load_processor(str(tmp_path), options))
+    assert adapter.seen_size((500, 500)) == (56, 56)
+    assert options == {"size": {"shortest_edge": 784, "longest_edge": 3136}}
+
+
+def test_a_family_that_is_mostly_taught_text_gets_those_defaults_and_exports_its_processor(tmp_path):
+    learner = Learner.from_pretrained(tiny_media.save(tmp_path / "model", "gemma3"))
+    task = tiny_media.media_tasks("image", tmp_path)[0]
+    assert learner.evaluate(task) > learner.learn(task)["naming"] + 0.2
+    learner.export(tmp_path / "plain")
+    assert learner._course.method.projection == "damped"
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "plain").image_processor.size["height"] == 16

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Literal
 
 Box = tuple[float, float, float, float]
@@ -108,11 +109,16 @@ class Halves(Convention):
 
     numbers: str = "####"
     levels: int = 3
+    nearest: bool = False
+    """True: each edge goes to the nearest line between cells, which fits closer than the cells that cover the box."""
 
     def write(self, box: Box, phrase: str, size: Size, seen: Size) -> str:
         count, box = 2**self.levels, (*centre(box), *centre(box)) if self.is_point else box
         x1, y1, x2, y2 = (value * count / size[at % 2] for at, value in enumerate(box))
-        spans = [_covering_cells(start, end, count) for start, end in ((x1, x2), (y1, y2))]
+        edges = [(x1, x2), (y1, y2)]
+        if self.nearest:
+            edges = [(first, last + 1) for first, last in starmap(_cells, edges)]
+        spans = [_covering_cells(start, end, count) for start, end in edges]
         across, down, *finer = (
             2 * (first >> shift & 1) + (last >> shift & 1)
             for shift in reversed(range(self.levels))
@@ -144,6 +150,6 @@ def _covering_cells(start: float, end: float, count: int) -> tuple[int, int]:
 
 
 # For models without a convention of their own.
-DEFAULT_BOX = Halves(prompt="Locate: <phrase>")
+DEFAULT_BOX = Halves(prompt="Locate: <phrase>", nearest=True)
 # Not bare digits, which leak into a model's answers to counting questions.
 DEFAULT_POINT = Halves(prompt="Point to the part to use: <phrase>", numbers="##")

@@ -2,20 +2,25 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from parsp_mm.console import notice
-from parsp_mm.errors import ParspError, first_line
+from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.files import checksum
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CHECKSUM_BYTES = 32
+DEFAULT_LIMIT_GB = "20"
+TRIMS_PER_FILL = 20
+_unchecked: dict[Path, float] = {}
 _stand_ins: list[TemporaryDirectory[str]] = []
 
 
@@ -82,11 +87,49 @@ def cached_features(key: str, compute: Callable[[], Mapping[str, "Tensor"]]) -> 
     if path.is_file():
         stored = path.read_bytes()
         if hashlib.sha256(content := stored[CHECKSUM_BYTES:]).digest() == stored[:CHECKSUM_BYTES]:
+            with suppress(OSError):
+                os.utime(path)
             return load(content)
         notice(f"  {path} is damaged; computing it again")
     content = save({name: tensor.detach().cpu().contiguous() for name, tensor in compute().items()})
     _write(path, hashlib.sha256(content).digest() + content)
+    _count(len(content))
     return load(content)
+
+
+def limit_bytes() -> float:
+    given = os.environ.get("PARSP_CACHE_GB") or DEFAULT_LIMIT_GB
+    require(bool(re.fullmatch(r"\d+(\.\d+)?", given)), f"PARSP_CACHE_GB must be a number, not {given!r}")
+    return float(given) * 1e9
+
+
+def entries(kind: str) -> dict[Path, os.stat_result]:
+    """Of `features` or `media`, the longest unused first. A file of any other name is not ours."""
+    found = {}
+    for path in (cache_folder() / kind).glob("??/*"):
+        # Another run may remove it meanwhile.
+        with suppress(OSError):
+            if re.fullmatch(rf"{re.escape(path.parent.name)}[0-9a-f]{{62}}", path.name):
+                found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda entry: entry[1].st_mtime_ns))
+
+
+def trim_features(limit: float) -> None:
+    found = entries("features")
+    surplus = sum(state.st_size for state in found.values()) - limit
+    for path, state in found.items():
+        if surplus > 0:
+            path.unlink(missing_ok=True)
+            surplus -= state.st_size
+
+
+def _count(written: int) -> None:
+    """Listing the cache takes long, so it is trimmed at a process's first entry and then now and again."""
+    folder, limit = cache_folder(), limit_bytes()
+    _unchecked[folder] = _unchecked.get(folder, limit) + written
+    if _unchecked[folder] > limit / TRIMS_PER_FILL:
+        trim_features(limit)
+        _unchecked[folder] = 0
 
 
 def _features_path(key: str) -> Path:

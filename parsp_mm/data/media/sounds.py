@@ -5,11 +5,13 @@ import math
 import re
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from parsp_mm.data.media.cache import FileState, as_file, file_state
+from parsp_mm.data.media.videos import opened
 from parsp_mm.errors import ParspError, require
 
 MAX_SECONDS = 600
@@ -20,12 +22,29 @@ CUT_SHORT = r"(?m)^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)"
 UNKNOWN_LENGTH = 2**31 - 2**16
 
 
+def _stream(path: str | Path) -> BinaryIO:
+    """The file, or for an MP4 container, which libsndfile does not read, its sound as WAV."""
+    import av
+    import soundfile
+
+    with Path(path).open("rb") as stream:
+        if stream.read(8)[4:] != b"ftyp":
+            return Path(path).open("rb")
+    with opened(path) as file:
+        frames = list(file.decode(audio=0)) if file.streams.audio else []
+        require(bool(frames), f"{path} has no sound")
+        planar = av.AudioResampler("fltp")
+        samples = np.hstack([one.to_ndarray() for frame in frames for one in planar.resample(frame)])
+    soundfile.write(content := io.BytesIO(), samples.T, frames[0].sample_rate, "FLOAT", format="WAV")
+    return io.BytesIO(content.getvalue())
+
+
 def _read(path: str | Path) -> tuple[NDArray[np.float32], int]:
     import soundfile
 
     require(file_state(path)[1] > 0, f"{path} is empty")
     try:
-        with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as file:
+        with _stream(path) as stream, soundfile.SoundFile(stream) as file:
             rate, promised = file.samplerate, file.frames
             # A writer that streams leaves the largest number in place of the length.
             sizes = [(int(stated), int(held)) for stated, held in re.findall(CUT_SHORT, file.extra_info)]
@@ -88,7 +107,7 @@ def stretch_file(path: str | Path, start: float, seconds: float | None) -> Path:
     import soundfile
 
     try:
-        with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as file:
+        with _stream(path) as stream, soundfile.SoundFile(stream) as file:
             rate, length = file.samplerate, file.frames / file.samplerate
             seconds = length - start if seconds is None else seconds
             # Manifests round their durations.

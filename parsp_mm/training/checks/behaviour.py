@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.nn.functional import cross_entropy
 
+from parsp_mm.errors import first_line
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
@@ -41,12 +42,18 @@ def cached_equals_own(backbone: Backbone, _: Sequence[Encoded]) -> None:
     assert isinstance(backbone, MediaBackbone)
     if not backbone.frozen_encoders:
         raise AdapterError("`frozen_encoders`", "it must name what turns a file into features", backbone.model)
-    example = backbone.media_probes()[0]
-    inputs = backbone.own_inputs(example)
-    with torch.no_grad():
-        expected = backbone.model(**inputs, use_cache=False).logits[0, -1].float()
-    if not agree(backbone, answer_logits(backbone, [backbone.encode(example)], plain=True)[0], expected):
+    for example in {example.files[0][0]: example for example in reversed(backbone.media_probes())}.values():
+        inputs, row = backbone.own_inputs(example), backbone.encode(example)
+        with torch.no_grad():
+            expected = backbone.model(**inputs, use_cache=False).logits[0, -1].float()
         problem = "the decoder gets more from a file than is cached and put back"
+        try:
+            if agree(backbone, answer_logits(backbone, [row], plain=True)[0], expected):
+                continue
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
+            problem = f"the decoder refuses what they give: {first_line(error)}"
         raise AdapterError("`features_from` or `decoder_arguments`", problem, backbone.model)
 
 

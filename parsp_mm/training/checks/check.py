@@ -68,7 +68,7 @@ def check_before_training(backbone: Backbone) -> None:
 def _quick_checks(backbone: Backbone) -> dict[str, Check]:
     if backbone.task_heads:
         return QUICK_FOR_CLASSIFIERS | (QUICK if backbone.blocks else {})
-    kinds = " and ".join(part.kind for part in getattr(backbone, "parts", ()))
+    kinds = " and ".join(dict.fromkeys(example.files[0][0] for example in backbone.media_probes()))
     return QUICK | (
         {f"cached {kinds} features give the model's own logits": behaviour.cached_equals_own} if kinds else {}
     )

@@ -88,7 +88,7 @@ def units_add_up(backbone: Backbone, rows: Sequence[Encoded]) -> None:
 def blocks_reach_residual(backbone: Backbone, rows: Sequence[Encoded]) -> None:
     inputs, outputs = modules_to_trace(backbone.blocks)
     for layout in backbone.layouts:
-        inputs += filter(None, [layout.layer, layout.module("mlp_norm")])
+        inputs += filter(None, [layout.layer, layout.module("mlp_norm"), layout.module("after_blocks")])
         outputs += filter(None, [layout.layer, layout.routed_experts])
     outputs += [module for block in backbone.blocks for module in (block.output.module, block.post_norm) if module]
     found = _observe(backbone, rows[0], inputs, outputs)
@@ -100,6 +100,10 @@ def blocks_reach_residual(backbone: Backbone, rows: Sequence[Encoded]) -> None:
             except (RuntimeError, KeyError, TypeError):
                 raise layout.error(RESIDUAL[block.kind], f"they do not fit the {block.kind} block's output") from None
         start, end = found.inputs[layout.layer], found.outputs[layout.layer]
+        if after := layout.module("after_blocks"):
+            end = found.inputs[after]
+        elif scale := layout.field("layer_scale"):
+            end = end / layout.layer.get_buffer(scale).to(end)
         middle = found.inputs.get(layout.module("mlp_norm") or layout.layer)
         if layout.routed_experts is not None:
             added["ffn"] = added.get("ffn", 0 * end) + found.outputs[layout.routed_experts]

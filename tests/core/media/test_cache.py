@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 
 import tiny_media
 from parsp_mm import Example, ParspError
+from parsp_mm.data.media.cache import cached_features, has_features
 from parsp_mm.model.loading import bind
 from parsp_mm.training.checks.layout import answer_logits
 
@@ -77,3 +80,17 @@ def test_a_prompt_may_mark_the_place_of_its_image(picture):
     assert adapter.encode(Example("<image>\nwhat", "a", image=picture)) == adapter.encode(
         Example("what", "a", image=picture)
     )
+
+
+def test_the_longest_unused_features_go_at_the_limit_and_a_strangers_file_stays(parsp, tmp_path, monkeypatch):
+    monkeypatch.setenv("PARSP_CACHE", str(tmp_path))
+    monkeypatch.setenv("PARSP_CACHE_GB", "0.00001")
+    (notes := tmp_path / "features/aa/notes.txt").parent.mkdir(parents=True)
+    notes.write_text("mine")
+    for age, letter in enumerate("abac"):
+        cached_features(letter * 64, lambda: {"values": torch.zeros(1000)})
+        if age < 2:
+            os.utime(tmp_path / "features" / (letter * 2) / (letter * 64), (age, age))
+    assert [has_features(letter * 64) for letter in "abc"] == [True, False, True]
+    assert "features: 2 files" in parsp("cache").out
+    assert "features: 0 files" in parsp("cache", "--clear").out and notes.exists()

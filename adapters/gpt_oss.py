@@ -1,0 +1,11 @@
+from parsp_mm import register_adapter
+
+from .mixtral import OnlyRoutedExperts
+
+
+@register_adapter("gpt_oss")
+class GptOss(OnlyRoutedExperts):
+    """Only attention learns, since the experts have biases. It needs an unquantised checkpoint."""
+
+    # Its attention has sinks.
+    shares_prefixes = False

@@ -1,0 +1,47 @@
+"""The loss that teaches heads where to look."""
+
+import pytest
+import torch
+
+import tiny_media
+from parsp_mm import Example, Learner, Task
+from parsp_mm.protection.region import looking_heads, region_size
+from parsp_mm.training.loop import answer_loss
+
+
+def boxed(folder):
+    pictures = tiny_media.pictures(folder)
+    boxes = {"red": (30, 0, 90, 30), "blue": (0, 60, 20, 100)}
+    return [Example(name, image=pictures[name], box=box, request="box") for name, box in boxes.items()]
+
+
+def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
+    backbone = tiny_media.adapter("idefics3")
+    rows = list(map(backbone.encode, boxed(tmp_path)))
+    assert [row.focus for row in rows] == [(0.25, 0.75, 0, 0), (0, 0, 1, 0)]
+    with torch.no_grad(), backbone.batch(rows) as batch:
+        found = answer_loss(backbone, batch, looking=2.0) - answer_loss(backbone, batch)
+
+    backbone.model.set_attn_implementation("eager")
+    expected, chosen = 0.0, looking_heads(backbone)
+    for row in rows:
+        with torch.no_grad(), backbone.batch([row], plain=True) as batch:
+            inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
+            attentions = backbone.decoder_module(**inputs, output_attentions=True).attentions
+        for block, heads in chosen.items():
+            for head in heads:
+                for at in row.predicting:
+                    shares = attentions[block.layer][0, head, at, : len(row.prompt)]
+                    pairs = zip(row.focus, row.media[0].places, strict=True)
+                    expected -= sum(own * (shares[place] / shares.sum()).log() for own, place in pairs) / len(heads)
+    assert float(found) == pytest.approx(2 * float(expected) / len(chosen), rel=1e-4)
+
+
+def test_those_heads_join_the_region_within_its_size(tmp_path):
+    learner = Learner(
+        tiny_media.model("idefics3"), tiny_media.processor("idefics3"), method={"sparsity": 0.4, "rank": 8}
+    )
+    learner.learn(Task("boxes", boxed(tmp_path)))
+    backbone, region = learner._course.backbone, learner._course.record.tasks[0].region
+    assert all(set(heads) <= set(region[block.key]) for block, heads in looking_heads(backbone).items())
+    assert region_size(backbone, region) <= 0.4 * backbone.size
