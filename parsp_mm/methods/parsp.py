@@ -17,6 +17,7 @@ from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
+from parsp_mm.protection.neighbours import neighbours
 from parsp_mm.protection.region import (
     Region,
     attributed_region,
@@ -38,6 +39,9 @@ SPARSITY = 0.05
 # At the default rate, in lengths of the residual stream.
 STEP = 0.05
 LEAST_STEPS = 24
+SMALL_ROWS, SMALL_TARGETS = 64, 1024
+# Of the stiffness.
+CORRECTING = 1.0
 
 
 @register_method("parsp")
@@ -55,6 +59,8 @@ class Parsp(Method):
     """The price of a change on what is remembered, against the task's loss."""
     margin: float = 8.0
     max_disturbance: float = 0.1
+    allowance: float | None = 0.015
+    """The disturbance of general answers to which a small task's update is restrained."""
     experts: bool = True
     """Whether routed experts learn, in layers that have no other FFN."""
     sparsity: float | None = None
@@ -98,7 +104,7 @@ class Parsp(Method):
         require(self.projection in PROJECTIONS, unknown("projection", self.projection, PROJECTIONS))
         if self.projection == "damped" and self._hard_keys:
             raise ParspError(f"{self._hard_keys[0]} is a key of projection: hard, and has no meaning for a damped one")
-        require_positive(self, "directions", "max_disturbance")
+        require_positive(self, "directions", "max_disturbance", "allowance")
         require(min(self.stiffness, self.margin) >= 0, "stiffness and margin must not be negative")
         for name in ("sparsity", "max_protected_share", "layer_share"):
             share = getattr(self, name)
@@ -202,8 +208,10 @@ class Parsp(Method):
         def find() -> list[tuple[Directions, float]]:
             rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
             seen = observe(backbone, blocks, rows, self.memory_positions, lesson.seed).items()
+            near = neighbours(backbone, rows) if lesson.corrects else []
+            beside = observe(backbone, blocks, near, self.memory_positions, lesson.seed) if near else {}
             return [
-                (memory.directions(one.output.source, own, self.directions, lesson.seed), own.scale)
+                (memory.directions(one.output.source, own, self.directions, lesson.seed, beside.get(one)), own.scale)
                 for one, own in seen
             ]
 
@@ -215,10 +223,20 @@ class Parsp(Method):
             DampedLayer(Slice(block.output, 1, block.columns_of(units_of(block))), *own, unit)
             for block, own in zip(blocks, found, strict=True)
         ]
-        update = DampedUpdate(layers, memory, self.stiffness, math.inf if lesson.corrects else self.max_disturbance)
+        if lesson.corrects:
+            update = DampedUpdate(layers, memory, CORRECTING * self.stiffness, math.inf, math.inf)
+        else:
+            update = DampedUpdate(layers, memory, self.stiffness, self.max_disturbance, self._allowed(lesson, memory))
         update.region = {block.key: units_of(block) for block in blocks}
         notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
         return update
+
+    def _allowed(self, lesson: Lesson, memory: Moments) -> float:
+        """More rows are evidence for a larger change."""
+        if not (self.allowance and self.protect_anchors and memory.tensors):
+            return math.inf
+        targets = sum(len(row.targets) for row in lesson.rows)
+        return self.allowance * math.sqrt(max(1, len(lesson.rows) / SMALL_ROWS, targets / SMALL_TARGETS))
 
     def _find_region(self, lesson: Lesson) -> Region:
         if self.mask == "random":

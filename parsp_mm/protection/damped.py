@@ -1,6 +1,7 @@
 """The damped update: no direction is forbidden, and each costs what earlier tasks have put into it."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ MOMENTUM = 0.8
 GAIN_CAP = 10.0
 # Of the change's effect on the task's own answers. The rest is mostly noise, and would take most of the file.
 KEPT_EFFECT = 0.99
+PRICE_STEP, PRICES = 0.05, 4000
 
 
 class DampedLayer(ConstrainedLayer):
@@ -59,9 +61,34 @@ class DampedLayer(ConstrainedLayer):
 class DampedUpdate(ConstrainedUpdate):
     layers: Sequence[DampedLayer]
 
-    def __init__(self, layers: Sequence[DampedLayer], memory: Moments, stiffness: float, limit: float) -> None:
+    def __init__(
+        self, layers: Sequence[DampedLayer], memory: Moments, stiffness: float, limit: float, allowance: float
+    ) -> None:
         super().__init__(layers)
-        self._memory, self._stiffness, self._limit = memory, stiffness, limit
+        self._memory, self._stiffness, self._limit, self._allowance = memory, stiffness, limit, allowance
+
+    @torch.no_grad()
+    def restrain(self) -> None:
+        """Shrink the directions that old inputs use most, until general answers are disturbed within the allowance.
+
+        What goes is mostly rows learned by heart, which does nothing for new rows and much harm to other text.
+        """
+        if self._allowance == math.inf:
+            return
+        pairs = [
+            (layer.old_shares.cpu(), (layer.free.T @ layer.free).cpu() * (read @ read.T))
+            for layer in self.layers
+            for read in [layer.vectors.cpu() @ self._memory.general_inputs(layer.part.matrix.source)]
+        ]
+
+        def fits(price: float) -> bool:
+            squares = (kept @ products @ kept for shares, products in pairs for kept in [1 / (1 + price * shares)])
+            return bool(summed(squares).sqrt() <= self._allowance)
+
+        if price := PRICE_STEP * bisect_left(range(PRICES), True, key=lambda step: fits(PRICE_STEP * step)):
+            notice("  The update is restrained, to spare general answers. Set epochs to keep all of it.")
+            for layer in self.layers:
+                layer.free /= 1 + price * layer.old_shares
 
     def penalty(self) -> Tensor:
         return self._stiffness * summed(layer.cost() for layer in self.layers)

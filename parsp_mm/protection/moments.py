@@ -30,6 +30,7 @@ SKETCHES = 8
 ENERGY = {"deciding": 3.0, "answer": 2.0, "prompt": 0.5, "shared": 2.0}
 """Of one task, by kind of position: where answers part ways, the rest of them, prompts, and their common start."""
 GENERAL_ENERGY = {"deciding": 1.0, "answer": 6.0, "prompt": 1.0, "shared": 30.0}
+NEIGHBOUR_ENERGY = {"deciding": 3.0, "answer": 3.0}
 # The energy that every direction has between them, for what no sample has shown.
 RIDGE = 0.15
 
@@ -156,14 +157,19 @@ class Moments(Memory):
     def stored_bytes(self, widths: Collection[int]) -> int:
         return round(self.layer_share * sum(4 * min(width, MOST_CHANNELS) ** 2 for width in widths))
 
-    def directions(self, source: str, activity: Activity, rank: int, seed: int) -> Directions:
+    def directions(
+        self, source: str, activity: Activity, rank: int, seed: int, beside: Activity | None = None
+    ) -> Directions:
         """Where the task's answers are strongest against all that must not move: generalised eigenvectors.
 
         The task's own prompts count as old. A change that they feel reaches every row that shares a word with them.
+        So do the answers of the rows `beside` it.
         """
         answers = activity.weighted({"deciding": ENERGY["deciding"], "answer": ENERGY["answer"]})
         held = {"prompt": ENERGY["prompt"], "shared": len(activity.keys.get("shared", ()))}
         prompts = activity.weighted(held) if held.keys() & activity.keys.keys() else answers[:0]
+        if beside:
+            prompts = torch.cat([prompts, beside.weighted(NEIGHBOUR_ENERGY)])
         old = prompts.T @ prompts + self.tensors.get(f"{source}.moment", 0)
         old.diagonal().add_(RIDGE / len(old))
         root = torch.linalg.cholesky(old.double()).float()
@@ -173,6 +179,10 @@ class Moments(Memory):
             left, values, _ = torch.svd_lowrank(whitened, min(rank + 16, *whitened.shape), niter=2)
         vectors = torch.linalg.solve_triangular(root.T, left[:, :rank], upper=True).T
         return Directions(vectors.contiguous(), values[:rank].square())
+
+    def general_inputs(self, source: str) -> Tensor:
+        """The sketch of what was remembered first. The norm of a change's product with it is its disturbance."""
+        return self.tensors[f"{source}.sketch"][:, 0] / self.tensors[f"{source}.scale"] / math.sqrt(SKETCHES)
 
     def disturbance(self, deltas: Mapping[str, Delta]) -> list[float]:
         """For each task remembered, how far the deltas move the residual stream at its answers, against its length."""

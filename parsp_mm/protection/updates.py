@@ -47,6 +47,9 @@ class Update(ABC):
         """As the method's, for a rule that needs the update. None: the method's is used."""
         return None
 
+    def restrain(self) -> None:  # noqa: B027
+        """After our own loop, if the user has left its length to us: give up what is not worth its side effects."""
+
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""
         return 0.0

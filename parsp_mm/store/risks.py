@@ -4,7 +4,8 @@ import math
 
 from parsp_mm.store.record import Record
 
-AT_RISK = 0.1
+AT_RISK = 0.015
+MOST_NAMED = 10
 NOTABLE_DRIFT = 0.15
 
 
@@ -19,7 +20,8 @@ def disturbances(record: Record) -> dict[str, float]:
 
 def risk_warnings(record: Record) -> list[str]:
     worst = sorted(disturbances(record).items(), key=lambda item: -item[1])
-    names = [f"{name} ({amount:.2f})" for name, amount in worst if amount > AT_RISK]
+    names = [f"{name} ({amount:.3f})" for name, amount in worst if amount > AT_RISK]
+    names = [*names[:MOST_NAMED], f"and {len(names) - MOST_NAMED} more"] if len(names) > MOST_NAMED else names
     warnings = [f"later tasks have disturbed these the most, so score them again: {', '.join(names)}"] if names else []
     if record.tasks and (drift := record.tasks[-1].drift or 0) > NOTABLE_DRIFT:
         warnings.append(f"general answers have drifted by {drift:.2f} nats a token")

@@ -117,6 +117,9 @@ class Session:
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
         self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
+        # A document is there to be learned by heart.
+        if not (task.epochs or settings.epochs or any(row.is_document for row in task.rows("train"))):
+            self.update.restrain()
 
     def discard(self) -> None:
         self._undo.close()

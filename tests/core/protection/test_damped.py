@@ -97,3 +97,13 @@ def test_it_learns_on_other_layouts(family):
     before = learner.evaluate(task)
     assert learner.learn(task)["colours"] < before
     assert learner.results["drift"][0] > 0
+
+
+def test_a_small_task_is_restrained_to_its_allowance_unless_the_user_sets_its_epochs():
+    def general(**settings):
+        learner = tiny.learner(method={"allowance": 0.01, "max_disturbance": 1}, training={"batch_size": 8})
+        learner.learn(tiny.task("colours", **settings))
+        return learner._course.record.tasks[0].disturbance["the model's own conversations"]
+
+    assert general() == pytest.approx(0.01, rel=0.03)
+    assert general(epochs=12) > 0.02
