@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from parsp_mm.errors import ParspError, require, unknown
 
@@ -25,6 +26,7 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "long-rows": memory.long_rows,
     "estimates": memory.estimates,
     "corrections": life.corrections,
+    "corrections-lora": partial(life.corrections, method="lora"),
     "gpu": gpu.task_at_8b,
 }
 

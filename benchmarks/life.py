@@ -77,26 +77,23 @@ def _learn(learner: Learner, task: Task) -> None:
         session.train()
 
 
-def corrections(count: int = 10) -> Results:
+def corrections(count: int = 10, *, method: str = "parsp") -> Results:
     tasks, changes = _plan(count)
     lines = next(data("text/self_instruct").glob("*.jsonl")).read_text().splitlines()
     requests = [Example(row["instruction"]) for row in map(json.loads, lines) if not row["instances"][0]["input"]]
-    for method in ("parsp", "lora"):
-        learner = Learner.from_pretrained(
-            MODEL, method=method, dtype=DTYPE, training={"round_each_task": method == "lora"}
-        )
-        backbone = learner._course.backbone
-        answers = base_answers(backbone, [row for row, _ in fitting(backbone, sample(requests, REQUESTS, 0))])
-        for task in tasks[:-1]:
-            _learn(learner, task)
-        yield {"method": method, "drift": learner._course.drift(), "on real requests": drift(backbone, answers)}
-        _learn(learner, tasks[-1])
-        yield {"method": method, "corrected": "nothing", **_others(learner, tasks, changes)}
-        with TemporaryDirectory() as folder:
-            learner._course.run.commit(Path(folder))
-            for corrects in (True, False) if method == "parsp" else (False,):
-                again = Learner.load(folder)
-                for task in changes:
-                    _learn(again, replace(task, corrects=corrects))
-                taken = {task.name: again.evaluate(task) for task in changes}
-                yield {"method": method, "corrects": corrects, **taken, **_others(again, tasks, changes)}
+    learner = Learner.from_pretrained(MODEL, method=method, dtype=DTYPE, training={"round_each_task": method == "lora"})
+    backbone = learner._course.backbone
+    answers = base_answers(backbone, [row for row, _ in fitting(backbone, sample(requests, REQUESTS, 0))])
+    for task in tasks[:-1]:
+        _learn(learner, task)
+    yield {"method": method, "drift": learner._course.drift(), "on real requests": drift(backbone, answers)}
+    _learn(learner, tasks[-1])
+    yield {"method": method, "corrected": "nothing", **_others(learner, tasks, changes)}
+    with TemporaryDirectory() as folder:
+        learner._course.run.commit(Path(folder))
+        for corrects in (True, False) if method == "parsp" else (False,):
+            again = Learner.load(folder)
+            for task in changes:
+                _learn(again, replace(task, corrects=corrects))
+            taken = {task.name: again.evaluate(task) for task in changes}
+            yield {"method": method, "corrects": corrects, **taken, **_others(again, tasks, changes)}

@@ -49,9 +49,9 @@ class Band:
     high: list[float]
 
     @classmethod
-    def around(cls, value: Tensor, draws: Tensor) -> "Band":
+    def around(cls, value: Tensor, draws: Tensor, least: float = 0.0) -> "Band":
         tails = torch.tensor([(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], dtype=draws.dtype)
-        low, high = (value + draws.quantile(tails, dim=0) - draws.mean(dim=0)).clamp(0, 1)
+        low, high = (value + draws.quantile(tails, dim=0) - draws.mean(dim=0)).clamp(least, 1)
         return cls(value.tolist(), low.tolist(), high.tolist())
 
 
@@ -59,6 +59,18 @@ def overlap(first: Scores, second: Scores, share: float, draws: int, generator: 
     """With a bootstrap over each task's rows. Resampling adds noise, which lowers any overlap, so it is recentred."""
     mine, theirs = (_resampled(len(scores[0]), draws, generator) for scores in (first, second))
     return Band.around(ious(first, second, share)[0], ious(first, second, share, (mine, theirs)))
+
+
+def change(
+    before: Sequence[Scores], after: Sequence[Scores], share: float, draws: int, generator: torch.Generator
+) -> Band:
+    """Of two tasks' overlap. Both sides are resampled alike, since they have the same rows."""
+    (first, second), (later_first, later_second) = before, after
+    weights = _resampled(len(first[0]), draws, generator), _resampled(len(second[0]), draws, generator)
+    value, drawn = (
+        ious(later_first, later_second, share, own) - ious(first, second, share, own) for own in (None, weights)
+    )
+    return Band.around(value[0], drawn, least=-1.0)
 
 
 def ceiling(scores: Scores, share: float, draws: int, generator: torch.Generator) -> Band:

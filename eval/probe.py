@@ -9,28 +9,31 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from parsp_mm import Section, ranks
-from parsp_mm.console import notice, progress
+from parsp_mm import Example, Section, Task, ranks
+from parsp_mm.console import notice
 from parsp_mm.errors import naming, require, require_positive
 from parsp_mm.files import write_json, write_tensors
-from parsp_mm.hashing import derive_seed, fingerprint, sample
+from parsp_mm.hashing import derive_seed, digest, sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Block
-from parsp_mm.model.loading import bind, load_skeleton, load_weights
-from parsp_mm.protection.attribution import Attribution
+from parsp_mm.model.experts import SideBySide
+from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights
 from parsp_mm.scratch import Scratch
-from parsp_mm.store.folder import WORK, holds_run, locked, runs_in_grid
+from parsp_mm.store.folder import WORK, RunFolder, holds_run, locked, runs_in_grid
 from parsp_mm.store.record import versions
-from parsp_mm.studies.config import Config, parse_config, typed
-from parsp_mm.studies.config_file import find_config, read_config
+from parsp_mm.studies.config import Config, parse_config, parse_task, typed
+from parsp_mm.studies.config_file import find_config, read_config, with_assignments
 from parsp_mm.studies.joining import with_joined_model
 from parsp_mm.training.checks.check import check_before_training
+from parsp_mm.training.course import Course
 from parsp_mm.training.workspace import Workspace
 
 from .overlap import ceiling, chance, ious, overlap, top_units
 from .probe_report import write_probe_report
+from .probe_result import SCORES, SUMMARY, ProbeResult, write_neurons
 from .silencing import causal_test, sets_to_silence
+from .unit_scores import Positions, at_answers, at_inputs
 
 TaskScores = Mapping[str, Mapping[Block, Tensor]]
 """By task and block, [rows, units]."""
@@ -46,22 +49,36 @@ class Probe:
     attribution: Literal["screened", "exact"] = "screened"
     rows: int = 256
     answer_positions: int = 1
+    positions: Positions | list[Positions] = "answer"
+    """With several, each task is measured at each, and these count as tasks of their own."""
     resamples: int = 200
     sweep: list[float] = field(default_factory=lambda: [0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
     causal_rows: int = 32
 
     def __post_init__(self) -> None:
         require_positive(self, "answer_positions", "resamples")
+        require(bool(self.positions), "positions is empty")
         require(self.rows >= 2, "rows must be at least 2, to have two halves")
         require(self.causal_rows >= 0, "causal_rows must not be negative")
         for share in (self.top, *self.sweep):
             require(0 < share <= 1, f"a top share is above 0 and at most 1 (5% is 0.05), not {share}")
 
+    @property
+    def kinds_of_positions(self) -> list[Positions]:
+        return [self.positions] if isinstance(self.positions, str) else list(dict.fromkeys(self.positions))
+
     def blocks(self, backbone: Backbone) -> list[Block]:
         count = len(backbone.layouts)
         first, last = self.layers or (0, count - 1)
         require(0 <= first <= last < count, f"probe.layers: [{first}, {last}] is not a range within 0 to {count - 1}")
-        chosen = [block for block in backbone.blocks if first <= block.layer <= last]
+        # Nothing that the last layer does at another position reaches the answer.
+        last = last if self.kinds_of_positions == ["answer"] else min(last, count - 2)
+        chosen = [
+            block
+            for block in backbone.blocks
+            if first <= block.layer <= last and not isinstance(block.output.weight, SideBySide)
+        ]
+        require(bool(chosen), "probe.layers: these layers have no units to score at these positions")
         by_channel = self.attention == "channel"
         return [replace(block, units=block.output.columns, feeds=()) if by_channel else block for block in chosen]
 
@@ -76,63 +93,114 @@ def plan_probe(name: str, assignments: Sequence[str]) -> tuple[Config, Probe]:
     return config, probe
 
 
-def run_probe(name: str, assignments: Sequence[str], out: Path) -> tuple[list[Section], str | None]:
+def run_probe(
+    name: str, assignments: Sequence[str], out: Path, stored: Mapping[str, Any] = {}
+) -> tuple[list[Section], str | None]:
+    """`name` is a config or a run folder, which is opened with the arguments `stored`."""
     require(ranks.count() == 1, "the probe runs in one process; start it without a launcher")
-    config, probe = plan_probe(name, assignments)
-    for task in config.tasks:
-        task.digests()
-        require(len(task.rows("train")) > 1, f"task '{task.name}' needs at least 2 train rows")
     require(not (holds_run(out) or runs_in_grid(out)), f"{out} holds a run; choose another folder")
-    probe.blocks(load_skeleton(config.model, config.adapter, config.processor))
+    if holds_run(Path(name)):
+        return _of_run(Path(name), assignments, out, stored), None
+    require(not (stored.get("after") or stored.get("model")), "--after and --model are for a run folder")
+    config, probe = plan_probe(name, assignments)
+    _check(config.tasks)
+    probe.blocks(load_skeleton(at_revision(config.model, config.revision), config.adapter, config.processor))
     with locked(out):
         model_name, config = config.model, with_joined_model(config, out)
-        prompting = config.prompting
-        skeleton, workspace = load_skeleton(config.model, config.adapter, config.processor, **prompting), Workspace()
-        rows = {
-            task.name: sample(workspace.encode(skeleton, task, "train"), probe.rows, config.seed)
-            for task in config.tasks
-        }
-        held_out = {task.name: workspace.encode(skeleton, task, "test") or rows[task.name] for task in config.tasks}
-        weights = load_weights(config.model, skeleton, config.dtype, config.device)
+        place, prompting = at_revision(config.model, config.revision), config.prompting
+        skeleton, workspace = load_skeleton(place, config.adapter, config.processor, **prompting), Workspace()
+        for task in config.tasks:
+            workspace.encode(skeleton, task, "train")
+        weights = load_weights(place, skeleton, config.dtype, config.device, quantization=config.quantization)
         backbone = bind(config.adapter, weights, skeleton.processor, **prompting)
         check_before_training(backbone)
-        blocks, scratch = probe.blocks(backbone), Scratch(out / WORK).within(fingerprint(weights), probe)
-        scores = {
-            task: _scores(backbone, blocks, probe, task, some, scratch.within(some)) for task, some in rows.items()
-        }
-        generator = torch.Generator().manual_seed(derive_seed(config.seed, "probe"))
-        found = {"model": model_name, **measure(scores, probe, generator), "environment": versions()}
-        neurons = [block for block in blocks if block.kind == "ffn"]
-        tops = {
-            task: {block: top_units(own[block].mean(dim=0), probe.top) for block in neurons}
-            for task, own in scores.items()
-        }
-        tested = {task: sample(some, probe.causal_rows, config.seed) for task, some in held_out.items()}
-        found["causal"] = (
-            causal_test(backbone, sets_to_silence(tops, generator), tested) if probe.causal_rows and neurons else []
-        )
-        found["causal_on"] = {task.name: "test" if task.test else "train" for task in config.tasks}
-        write_tensors(
-            out / "scores.safetensors", {f"{task}/{b.key}": own[b] for task, own in scores.items() for b in own}
-        )
-        write_json(out / "probe.json", found)
-        scratch.clear()
-        return write_probe_report(out, found, tops), config.notes
+        return _probe(backbone, model_name, config.tasks, probe, config.seed, out), config.notes
 
 
-def _scores(
-    backbone: Backbone, blocks: Sequence[Block], probe: Probe, task: str, rows: Sequence[Encoded], scratch: Scratch
-) -> dict[Block, Tensor]:
+def _of_run(folder: Path, assignments: Sequence[str], out: Path, stored: Mapping[str, Any]) -> list[Section]:
+    """On all of the run's tasks and anchors whatever the stage, so that stages can be compared."""
+    record, raw = RunFolder.open(folder).record, with_assignments({}, assignments)
+    probe = typed(Probe, raw.pop("probe", None) or {}, "probe")
+    tasks = [parse_task(task, f"tasks.{at}", Path.cwd()) for at, task in enumerate(raw.pop("tasks", []))]
+    require(not raw, f"a run's probe takes the keys probe and tasks, not {next(iter(raw), '')}")
+    own = [entry for entry in (*record.tasks, *record.anchors) if entry.settings["train"]]
+    tasks = tasks or [Task(**entry.settings) for entry in own]
+    require(len(tasks) > 1, f"{folder} has fewer than two tasks or anchors with train files; give --set tasks=[...]")
+    _check(tasks)
+    with locked(out):
+        course = Course.open(folder, **stored)
+        with course.answering():
+            return _probe(course.backbone, record.setup.model, tasks, probe, record.setup.seed, out)
+
+
+def _check(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        task.digests()
+        require(len(task.rows("train")) > 1, f"task '{task.name}' needs at least 2 train rows")
+
+
+def _probe(backbone: Backbone, model: str, tasks: Sequence[Task], probe: Probe, seed: int, out: Path) -> list[Section]:
+    require(not backbone.task_heads, "the probe takes a model that writes text")
+    blocks, scratch = probe.blocks(backbone), Scratch(out / WORK).within(backbone.fingerprint(), probe)
+    views = {
+        task.name if len(probe.kinds_of_positions) == 1 else f"{task.name} ({positions})": (task, positions)
+        for task in tasks
+        for positions in probe.kinds_of_positions
+    }
+    examples = {name: sample(task.rows("train"), probe.rows, seed) for name, (task, _) in views.items()}
+    neurons = [block for block in blocks if block.kind == "ffn"]
+    scores, activations, tested = {}, {}, {}
+    for name, (task, positions) in views.items():
+        rows = _encoded(backbone, task, examples[name])
+        with naming(name):
+            found = _measured(backbone, blocks, probe, name, rows, positions, scratch.within(rows, positions))
+        scores[name] = {block: found[f"score/{block.key}"] for block in blocks}
+        activations[name] = {block: found[f"activation/{block.key}"] for block in neurons}
+        held_out = sample(task.rows("test") or examples[name], probe.causal_rows, seed)
+        tested[task.name] = _encoded(backbone, task, held_out)
+    generator = torch.Generator().manual_seed(derive_seed(seed, "probe"))
+    summary = {"model": model, **measure(scores, probe, generator), "environment": versions()}
+    tops = {
+        task: {block: top_units(own[block].mean(dim=0), probe.top) for block in neurons} for task, own in scores.items()
+    }
+    summary["units"] = {
+        task: {block.layer: top.nonzero().flatten().tolist() for block, top in own.items()}
+        for task, own in tops.items()
+    }
+    is_tested = probe.causal_rows and neurons
+    summary["causal"] = causal_test(backbone, sets_to_silence(tops, generator), tested) if is_tested else []
+    summary["causal_on"] = {task.name: "test" if task.test else "train" for task in tasks}
+    summary["digests"] = {name: digest(seed, task.digest("train")) for name, (task, _) in views.items()}
+    write_tensors(out / SCORES, {f"{task}/{block.key}": own[block] for task, own in scores.items() for block in own})
+    write_neurons(out, backbone, activations, examples)
+    write_json(out / SUMMARY, summary)
+    scratch.clear()
+    return write_probe_report(ProbeResult(out), tops)
+
+
+def _encoded(backbone: Backbone, task: Task, examples: Sequence[Example]) -> list[Encoded]:
+    return [backbone.windows(example, task.max_text_tokens, task.cut)[0] for example in examples]
+
+
+def _measured(
+    backbone: Backbone,
+    blocks: Sequence[Block],
+    probe: Probe,
+    name: str,
+    rows: Sequence[Encoded],
+    positions: Positions,
+    scratch: Scratch,
+) -> dict[str, Tensor]:
     def compute() -> dict[str, Tensor]:
         backbone.prepare(rows)
-        attribution = Attribution.measure(backbone, rows, probe.answer_positions, blocks)
-        exact = probe.attribution == "exact"
-        return {block.key: attribution.by_row(block, exact=exact) for block in progress(blocks, "scoring layers")}
+        if positions == "answer":
+            return at_answers(backbone, blocks, rows, probe.answer_positions, exact=probe.attribution == "exact")
+        return at_inputs(backbone, blocks, rows, probe.answer_positions, positions)
 
-    notice(f"Scoring units on {len(rows)} rows of {task}")
-    found = scratch.cached_tensors("scores", compute)
-    require(all(bool(one.isfinite().all()) for one in found.values()), f"{task}: the model's activations overflow")
-    return {block: found[block.key] for block in blocks}
+    notice(f"Scoring units on {len(rows)} rows of {name}")
+    found = scratch.cached_tensors("units", compute)
+    require(all(bool(one.isfinite().all()) for one in found.values()), "the model's activations overflow")
+    return found
 
 
 def measure(scores: TaskScores, probe: Probe, generator: torch.Generator) -> dict[str, Any]:

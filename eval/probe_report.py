@@ -15,18 +15,20 @@ from parsp_mm import Section, Table
 from parsp_mm.report.figures import COLOURS, STYLE, panels
 from parsp_mm.report.pages import write_page
 
+from .probe_gallery import gallery
+from .probe_result import ProbeResult
 from .silencing import Units
 
 KINDS = {"ffn": "FFN", "attention": "Attention"}
 GREY, DARK = "#8a939e", "#1c2430"
 
 
-def write_probe_report(folder: Path, found: Mapping[str, Any], tops: Mapping[str, Units]) -> list[Section]:
+def write_probe_report(result: ProbeResult, tops: Mapping[str, Units]) -> list[Section]:
+    folder, found = result.folder, result.summary
     top = f"top {100 * found['settings']['top']:g}%"
     with rc_context(STYLE):
-        sections = [
-            one for one in (_overlap(found), _by_layer(found), _sweep(found), _causal(found), _map(tops)) if one
-        ]
+        parts = _overlap(found), _by_layer(found), gallery(result), _sweep(found), _causal(found), _map(tops)
+        sections = [one for one in parts if one]
         headlines = {KINDS[kind]: (f"{100 * found['iou'][kind]:.1f}%", f"IoU of the {top}") for kind in found["kinds"]}
         write_page(
             folder,
@@ -63,8 +65,8 @@ def _by_layer(found: Mapping[str, Any]) -> Section:
     columns = ["units", "first", "second", "layer", "IoU (%)", "from", "to"]
     table = Table("layers", columns, [], "Every pair in every layer")
     for panel, (kind, own) in zip(axes, found["kinds"].items(), strict=True):
-        for task, colour in zip(found["tasks"][:2], COLOURS, strict=False):
-            _band(panel, own["layers"], own["ceilings"][task], f"ceiling: {task}", colour, linestyle="--")
+        for task, colour, style in zip(found["tasks"], COLOURS, ("--", ":"), strict=False):
+            _band(panel, own["layers"], own["ceilings"][task], f"ceiling: {task}", colour, linestyle=style)
         _band(panel, own["layers"], own["pairs"][0], "between the two", DARK, marker="o", markersize=4)
         panel.fill_between(
             own["layers"], 0, own["chance"][1:], color=GREY, alpha=0.5, linewidth=0, label="up to chance"
@@ -78,7 +80,7 @@ def _by_layer(found: Mapping[str, Any]) -> Section:
             for pair in own["pairs"]
             for at, layer in enumerate(own["layers"], start=1)
         ]
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return Section("By layer", "The first two tasks, with 95% bands.", {"layers": figure}, [table])
 
 
@@ -112,7 +114,7 @@ def _map(tops: Mapping[str, Units]) -> Section | None:
     grid = np.zeros((len(mine), max(block.units for block in mine)))
     for row, block in enumerate(mine):
         grid[row, : block.units] = mine[block].numpy() + 2 * theirs[block].numpy()
-    colours = "#f5f6f8", COLOURS[0], COLOURS[1], DARK
+    colours = "#f5f6f8", COLOURS[0], COLOURS[4], DARK
     figure, (axes,) = panels(1, 1.6 + 0.16 * len(grid), stacked=True)
     axes.imshow(
         grid,
@@ -126,5 +128,5 @@ def _map(tops: Mapping[str, Units]) -> Section | None:
     axes.set_yticks(range(len(grid)), [str(block.layer) for block in mine], fontsize=7)
     axes.set(xlabel="neuron", ylabel="layer")
     keys = [Patch(color=colour, label=name) for name, colour in zip((first, second, "both"), colours[1:], strict=True)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=3)
+    figure.legend(handles=keys, loc="outside lower center", ncols=2)
     return Section("Map", "The top FFN neurons of the first two tasks.", {"map": figure})

@@ -1,18 +1,17 @@
 """The causal test: silence sets of neurons, and see which task's loss rises."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parsp_mm.console import progress
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import summed_loss
+from parsp_mm.model.scaling import scaled_units
 
 Units = Mapping[Block, Tensor]
 """True for the units of each block that are meant."""
@@ -32,24 +31,12 @@ def sets_to_silence(tops: Mapping[str, Units], generator: torch.Generator) -> di
     }
 
 
-@contextmanager
-def silenced(units: Units) -> Iterator[None]:
-    def mute(channels: Tensor, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        return args[0].masked_fill(channels.to(args[0].device), 0)
-
-    with ExitStack() as hooks:
-        for block, chosen in units.items():
-            hook = partial(mute, chosen.repeat_interleave(block.unit_width))
-            hooks.enter_context(block.output.module.register_forward_pre_hook(hook))
-        yield
-
-
 def causal_test(
     backbone: Backbone, sets: Mapping[str, Units], rows: Mapping[str, Sequence[Encoded]]
 ) -> list[dict[str, Any]]:
     found = []
     for name, units in progress(list(sets.items()), "silencing"):
-        with silenced(units):
+        with scaled_units({block: chosen.nonzero().flatten().tolist() for block, chosen in units.items()}, 0.0):
             losses = {task: _mean_loss(backbone, some) for task, some in rows.items()}
         found.append({"silenced": name, "neurons": sum(int(mask.sum()) for mask in units.values()), "loss": losses})
     return found

@@ -1,10 +1,13 @@
-"""Synthetic pictures of two coloured shapes, for the demo."""
+"""Synthetic pictures: coloured shapes for the demo, and digits for the probe."""
 
 import random
 from typing import Any
 
 from parsp_mm import Example, Source, register_format
 from parsp_mm.errors import require
+
+from .layouts import is_on
+from .speech import DIGITS
 
 COLOURS = ("red", "green", "blue", "yellow")
 SHAPES = ("circle", "square", "triangle")
@@ -58,3 +61,24 @@ def _questions(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _boxes(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
     phrases = ("{colour} {shape}, {place}", "the {place} {shape}", "{colour} one at the {place}", "{place} shape")
     return [{"prompt": phrase.format(**one), "box": one["box"]} for one in figures for phrase in phrases]
+
+
+@register_format("drawn-digits")
+def read_drawn_digits(source: Source) -> list[Example]:
+    """Each digit four times, answered in words as `spoken-digits` is. With `as_text` it is typed. No file is read."""
+    from PIL import Image, ImageDraw
+
+    from parsp_mm.data.media.images import image_file
+
+    source.check(options=["as_text"])
+    generator, examples = random.Random(0), []
+    for colour, typed in zip(COLOURS, ("{}", "No. {}", "[{}]", "It is {}."), strict=True):
+        for digit, word in enumerate(DIGITS):
+            picture = Image.new("RGB", (WIDTH, HEIGHT), "lightgrey")
+            place, size = (generator.randint(110, 210), generator.randint(100, 140)), generator.randint(120, 200)
+            ImageDraw.Draw(picture).text(place, str(digit), colour, anchor="mm", font_size=size)
+            is_typed = is_on(source, "as_text")
+            examples.append(
+                Example(typed.format(digit), word) if is_typed else Example("", word, image=image_file(picture))
+            )
+    return examples

@@ -13,7 +13,7 @@ Cell = str | float | None
 @dataclass
 class Table:
     name: str
-    """Of its CSV and Markdown files."""
+    """Of its files."""
     columns: Sequence[str]
     rows: list[list[Cell]]
     """Text always stays text, whatever it looks like. None is an empty cell."""
@@ -22,9 +22,18 @@ class Table:
 
 
 @dataclass
+class Card:
+    title: str
+    text: str
+    items: list[tuple[str, list[str]]]
+    """Captions, each with its pictures and clips as data URIs."""
+
+
+@dataclass
 class Section:
     title: str
     text: str = ""
     figures: "dict[str, Figure]" = field(default_factory=dict)
-    """By the name of their PNG files."""
+    """By the name of their files."""
     tables: list[Table] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)

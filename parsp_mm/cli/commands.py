@@ -17,6 +17,7 @@ import typer
 from parsp_mm import ranks
 from parsp_mm.cli import changing, using  # noqa: F401
 from parsp_mm.cli.options import (
+    After,
     ConfigKeys,
     ConfigName,
     Device,
@@ -83,12 +84,17 @@ def probe(
     config: ConfigName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report and the scores go.")],
     assignments: ConfigKeys = None,
+    after: After = None,
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
 ) -> None:
-    """Measure how far a config's tasks use the same neurons."""
+    """Measure how far the tasks of a config, or of a run folder, use the same neurons."""
     from parsp_mm.registry import studies
     from parsp_mm.report.terminal import print_sections
 
-    sections, notes = studies.get("probe")(config, assignments or [], out)
+    stored = {"after": after, "model": model, "device": device, "trust_code": trust_code}
+    sections, notes = studies.get("probe")(config, assignments or [], out, stored)
     print_sections(sections, out, ("overlap", "causal"))
     _print_notes(notes, out)
 
@@ -127,14 +133,17 @@ def audit(folder: Run, model: Model = None, device: Device = "auto", trust_code:
 
 @app.command()
 def compare(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, folders of them, or probes.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("comparison"),
     against: Annotated[str | None, typer.Option(metavar="GROUP", help="What differences are taken from.")] = None,
 ) -> None:
-    """Tables and plots of several runs side by side."""
-    from parsp_mm.report.terminal import print_comparison
+    """Tables and plots of several runs side by side, or of how probes differ from the first of them."""
+    from parsp_mm.registry import studies
+    from parsp_mm.report.terminal import print_comparison, print_sections
     from parsp_mm.store.folder import RunFolder, runs_in_grid
 
+    if (folders[0] / "probe.json").is_file():
+        return print_sections(studies.get("probe-comparison")(folders, out), out, ("change",))
     paths = dict.fromkeys(path.resolve() for folder in folders for path in runs_in_grid(folder) or [folder])
     print_comparison([RunFolder.open(path) for path in paths], out, against)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from statistics import fmean
 from typing import Literal, Self
 
 from parsp_mm import ranks
@@ -12,6 +13,7 @@ from parsp_mm.hashing import sample
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Slice
+from parsp_mm.model.scaling import located
 from parsp_mm.protection.attribution import Attribution
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
@@ -32,7 +34,8 @@ from parsp_mm.registry import register_method
 
 PROJECTIONS = ("auto", "damped", "hard")
 HARD_KEYS = (
-    *("sparsity", "mask", "attribution", "depth_cost", "answer_positions", "null_space", "memory", "source"),
+    *("sparsity", "mask", "neurons", "attribution", "depth_cost", "answer_positions", "null_space"),
+    *("memory", "source"),
     *("gradient_rows", "rank", "kept_rank", "max_protected_share", "coverage_target", "memory_budget_gb", "optimiser"),
 )
 SPARSITY = 0.05
@@ -40,8 +43,9 @@ SPARSITY = 0.05
 STEP = 0.05
 LEAST_STEPS = 24
 SMALL_ROWS, SMALL_TARGETS = 64, 1024
-# Of the stiffness.
-CORRECTING = 1.0
+LONG_ANSWER, RICHEST = 64, 4.0
+# The share of the stiffness that holds a correction back.
+CORRECTING = 0.3
 
 
 @register_method("parsp")
@@ -66,6 +70,8 @@ class Parsp(Method):
     sparsity: float | None = None
     """The share of the layers' matrix entries that one task may change. None: 5%."""
     mask: Literal["attribution", "random"] = "attribution"
+    neurons: dict[str, list[int]] | None = None
+    """By layer. They are the region, in place of one that is found."""
     attribution: Literal["screened", "exact"] = "screened"
     depth_cost: float = 0.0
     """The share of the attribution score that a backward pass through all layers is worth."""
@@ -100,6 +106,9 @@ class Parsp(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.neurons:
+            # As a run stores them.
+            object.__setattr__(self, "neurons", {str(at): list(map(int, own)) for at, own in self.neurons.items()})
         require_positive(self, "calibration_rows", "answer_positions", "memory_rows", "memory_positions", "rank")
         require(self.projection in PROJECTIONS, unknown("projection", self.projection, PROJECTIONS))
         if self.projection == "damped" and self._hard_keys:
@@ -205,13 +214,17 @@ class Parsp(Method):
     def _damped(self, lesson: Lesson, memory: Moments) -> Update:
         backbone, blocks = lesson.adapter, upper_blocks(lesson.adapter, self.layer_share)
 
+        # The loss is a mean over tokens, so in a long answer each would otherwise be worth too little to be learned.
+        richness = min(RICHEST, max(1.0, fmean(len(row.targets) for row in lesson.rows) / LONG_ANSWER))
+        rank, stiffness = round(self.directions * richness), self.stiffness / richness**2
+
         def find() -> list[tuple[Directions, float]]:
             rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
             seen = observe(backbone, blocks, rows, self.memory_positions, lesson.seed).items()
             near = neighbours(backbone, rows) if lesson.corrects else []
             beside = observe(backbone, blocks, near, self.memory_positions, lesson.seed) if near else {}
             return [
-                (memory.directions(one.output.source, own, self.directions, lesson.seed, beside.get(one)), own.scale)
+                (memory.directions(one.output.source, own, rank, lesson.seed, beside.get(one)), own.scale)
                 for one, own in seen
             ]
 
@@ -224,9 +237,9 @@ class Parsp(Method):
             for block, own in zip(blocks, found, strict=True)
         ]
         if lesson.corrects:
-            update = DampedUpdate(layers, memory, CORRECTING * self.stiffness, math.inf, math.inf)
+            update = DampedUpdate(layers, memory, CORRECTING * stiffness, math.inf, math.inf)
         else:
-            update = DampedUpdate(layers, memory, self.stiffness, self.max_disturbance, self._allowed(lesson, memory))
+            update = DampedUpdate(layers, memory, stiffness, self.max_disturbance, self._allowed(lesson, memory))
         update.region = {block.key: units_of(block) for block in blocks}
         notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
         return update
@@ -239,6 +252,8 @@ class Parsp(Method):
         return self.allowance * math.sqrt(max(1, len(lesson.rows) / SMALL_ROWS, targets / SMALL_TARGETS))
 
     def _find_region(self, lesson: Lesson) -> Region:
+        if self.neurons:
+            return {block.key: own for block, own in located(lesson.adapter, self.neurons).items()}
         if self.mask == "random":
             return random_region(lesson.adapter, self.sparsity or SPARSITY, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)

@@ -18,6 +18,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#4
 MARKERS = "os^Dv"
 LARGEST_ANNOTATED = 10
 CHARACTERS_PER_INCH = 10
+COLUMN_INCHES = 4.0
 
 STYLE: Any = {
     "text.parse_math": False,  # Task names are users' text.
@@ -31,6 +32,7 @@ STYLE: Any = {
     "grid.color": "#e6e9ed",
     "legend.frameon": False,
     "savefig.dpi": 140,
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
 }
 
 
@@ -38,6 +40,18 @@ def panels(count: int, height: float, *, stacked: bool = False) -> tuple[Figure,
     figure = Figure(figsize=(10 if count > 1 or stacked else 6.5, height), layout="constrained")
     grid = figure.subplots(*((count, 1) if stacked else (1, count)), squeeze=False)
     return figure, list(grid.flatten())
+
+
+def to_one_column(figure: Figure) -> None:
+    """Stack its panels, at a width where a paper's column leaves the letters about 8 points high."""
+    axes = [one for one in figure.axes if one.get_subplotspec()]
+    specs = [spec for one in axes if (spec := one.get_subplotspec())]
+    is_row = bool(specs) and specs[0].get_geometry()[:2] == (1, len(axes))
+    if is_row and len(axes) > 1:
+        for one, place in zip(axes, figure.add_gridspec(len(axes), 1), strict=True):  # type: ignore[call-overload]
+            one.set_subplotspec(place)
+    height = figure.get_figheight()
+    figure.set_size_inches(COLUMN_INCHES, 0.8 * height * len(axes) if is_row else height)
 
 
 def _name_ticks(axes: Axes, names: Sequence[str]) -> None:

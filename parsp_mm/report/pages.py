@@ -8,16 +8,17 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.errors import first_line, require
 from parsp_mm.files import file_name, replacing, write_text
 from parsp_mm.registry import sections as added_sections
-from parsp_mm.report.figures import STYLE
+from parsp_mm.report.figures import STYLE, to_one_column
 from parsp_mm.report.run_sections import FOLLOWING, LEADING
 from parsp_mm.report.summary import SUMMARIES
-from parsp_mm.report.tables import is_numeric, shown, to_csv, to_markdown
+from parsp_mm.report.tables import is_numeric, shown, to_csv, to_latex, to_markdown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder, holds_run
 
@@ -70,6 +71,17 @@ def _added(run: RunFolder) -> list[Section | None]:
     return found
 
 
+def _save(figure: Figure, stem: Path, form: str) -> bytes:
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        # The tables show a name in any script, and of any length; a figure has one font and little room.
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")
+        figure.savefig(content, format=form, bbox_inches=None if form == "png" else "tight")
+    with replacing(Path(f"{stem}.{form}")) as partial:
+        partial.write_bytes(content.getvalue())
+    return content.getvalue()
+
+
 def write_page(
     folder: Path, *, title: str, subtitle: str, headlines: Mapping[str, tuple[str, str]], sections: Sequence[Section]
 ) -> None:
@@ -80,19 +92,16 @@ def write_page(
     images = {}
     for section in sections:
         for name, figure in section.figures.items():
-            picture = io.BytesIO()
-            with warnings.catch_warnings():
-                # The tables show a name in any script; a figure has only its one font.
-                warnings.filterwarnings("ignore", "Glyph")
-                figure.savefig(picture, format="png")
-            with replacing(folder / "figures" / f"{file_name(name)}.png") as partial:
-                partial.write_bytes(picture.getvalue())
-            images[figure] = base64.b64encode(picture.getvalue()).decode()
+            images[figure] = base64.b64encode(_save(figure, folder / "figures" / file_name(name), "png")).decode()
+            to_one_column(figure)
+            for form in ("pdf", "svg"):
+                _save(figure, folder / "figures" / file_name(name), form)
         for table in section.tables:
             stem = folder / "tables" / file_name(table.name)
             # The byte order mark tells Excel that this is UTF-8.
             write_text(Path(f"{stem}.csv"), to_csv(table), "utf-8-sig")
             write_text(Path(f"{stem}.md"), to_markdown(table))
+            write_text(Path(f"{stem}.tex"), to_latex(table))
     environment = Environment(loader=PackageLoader("parsp_mm.report", "."), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("page.html.jinja").render(
         title=title,

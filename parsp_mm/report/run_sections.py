@@ -40,10 +40,11 @@ def scores(run: RunFolder) -> Section:
         matrix_table.folded_under = "Every score after every task"
         figure, (axes,) = panels(1, 3.0, stacked=True)
         numbered = averaged_tasks(record)
-        for label, stages_read in (("when learned", [at for at, _ in numbered]), ("now", [-1] * len(numbered))):
+        curves_read = ("when learned", "o:", [at for at, _ in numbered]), ("now", "s-", [-1] * len(numbered))
+        for label, style, stages_read in curves_read:
             found = [record.scores[at].get(task.name) for at, task in zip(stages_read, tasks, strict=True)]
             axes.plot(
-                [at for at, _ in numbered], [math.nan if one is None else one for one in found], "o-", label=label
+                [at for at, _ in numbered], [math.nan if one is None else one for one in found], style, label=label
             )
         axes.set(xlabel="task", ylabel="score")
         axes.legend()

@@ -1,8 +1,9 @@
-"""A table as CSV, as Markdown and on the terminal. In each, text stays text."""
+"""A table as CSV, Markdown and LaTeX, and on the terminal. In each, text stays text."""
 
 import csv
 import io
 import re
+from collections.abc import Sequence
 
 import rich.box
 import rich.table
@@ -13,6 +14,10 @@ from parsp_mm.section import Cell, Table
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 WIDTH_IN_A_PIPE = 200
+NAMED_IN_LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+NAMED_IN_LATEX |= {"`": "asciigrave", '"': "quotedbl"}
+LATEX = {ord(sign): rf"\text{name}{{}}" for sign, name in NAMED_IN_LATEX.items()}
+LATEX |= {ord(sign): f"\\{sign}" for sign in "&%$#_{}"} | dict.fromkeys([*range(32), 127], "")
 
 
 def shown(cell: Cell) -> str:
@@ -45,6 +50,19 @@ def to_markdown(table: Table) -> str:
     rule = ["--:" if is_numeric(table, column) else "---" for column in range(len(table.columns))]
     lines = [map(escaped, table.columns), rule, *(map(escaped, row) for row in table.rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def to_latex(table: Table) -> str:
+    """For `booktabs`."""
+
+    def line(cells: Sequence[Cell]) -> str:
+        texts = (" ".join(shown(cell).split()).translate(LATEX) for cell in cells)
+        # Braces keep signs from joining into ligatures, and a first `[` or `*` from the line break before it.
+        return " & ".join(re.sub(r"^(?=[\[*])|(?<=[-'!?,])(?=[-',])", "{}", text) for text in texts) + r" \\"
+
+    columns = "".join("r" if is_numeric(table, column) else "l" for column in range(len(table.columns)))
+    head = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.columns), r"\midrule"]
+    return "\n".join([*head, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
 
 
 def print_table(table: Table) -> None:

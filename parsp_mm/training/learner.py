@@ -17,6 +17,7 @@ from parsp_mm.errors import from_settings, require
 from parsp_mm.methods.method import Method, make_method
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.evaluation import mean_score
+from parsp_mm.model.scaling import Neurons, located, scaled_units
 from parsp_mm.model.templates import read_template
 from parsp_mm.registry import adapters, anchor_reference, methods
 from parsp_mm.store.record import Setup
@@ -171,6 +172,12 @@ class Learner:
     def evaluate(self, task: Task) -> float:
         """The score on a task's test rows. It does not become part of the run."""
         return mean_score(self._course.score_aside(_as_task(task)))
+
+    @contextmanager
+    def scaled(self, neurons: Neurons, factor: float = 0.0) -> Iterator[None]:
+        """Inside, these FFN neurons' activations are multiplied by the factor. By default they are silent."""
+        with scaled_units(located(self._course.backbone, neurons), factor):
+            yield
 
     def ask(self, prompt: str | Example, *, max_new_tokens: int = 128) -> str:
         return self.predict(prompt, max_new_tokens=max_new_tokens).text.strip()

@@ -8,9 +8,13 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tiny
-from parsp_mm import Example
+import tiny_media
+from parsp_mm import Example, Learner, Task
 from parsp_mm.eval.overlap import ceiling, chance, ious, overlap
+from parsp_mm.eval.probe_result import ProbeResult
+from parsp_mm.eval.unit_scores import at_inputs
 from parsp_mm.protection.attribution import Attribution
+from parsp_mm.training.checks.layout import answer_logits
 
 NEURONS = 100
 PLANTED = {"x": range(0, 10), "y": range(6, 16)}
@@ -87,7 +91,9 @@ def test_a_task_against_itself_gives_one_and_the_report_has_its_figures(parsp, p
     found = probed(parsp, planted, "tasks.y.train=x.jsonl", "probe.attention=head", "probe.layers=[0, 2]")
     assert found["iou"] == {"ffn": 1, "attention": 1}
     assert found["kinds"]["attention"]["chance"] == pytest.approx([1 / 7] * 4)
-    assert {path.name for path in planted.parent.glob("out/figures/*")} == {"layers.png", "map.png"}
+    assert {path.name for path in planted.parent.glob("out/figures/*")} == {
+        f"{name}.{form}" for name in ("layers", "map") for form in ("png", "pdf", "svg")
+    }
 
 
 @pytest.mark.parametrize(
@@ -140,3 +146,67 @@ def test_a_rows_scores_are_those_of_that_row_alone(exact):
         alone = [Attribution.measure(adapter, [row], 2) for row in rows]
         expected = [one.exact(block, range(block.units)) if exact else one.screen(block) for one in alone]
         torch.testing.assert_close(together.by_row(block, exact=exact), torch.stack(expected), atol=1e-4, rtol=1e-3)
+
+
+def test_the_planted_neurons_are_named_shown_silenced_and_made_a_region(parsp, planted, no_figures):
+    found, result = probed(parsp, planted), ProbeResult(planted.with_name("out"))
+    assert found["units"] == {task: {"1": list(neurons)} for task, neurons in PLANTED.items()}
+    assert (len(result.units), result.overlaps["iou"][0]) == (20, 4 / 16)
+    assert set(result.top_rows(1, 0, 8)["task"]) == {"x"} and set(result.top_rows(1, 15, 8)["task"]) == {"y"}
+
+    learner = Learner.from_pretrained(
+        planted.with_name("model"), method={"neurons": result.neurons("x"), "null_space": False}
+    )
+    model = learner.model
+    logits = model.lm_head(model.model.norm(model.model.layers[1].mlp.down_proj.weight[:, 0]))
+    assert result.promoted(1, 0) == learner.processor.convert_ids_to_tokens(logits.topk(5).indices)
+    task, losses = Task("x", planted.with_name("x.jsonl"), planted.with_name("x.jsonl"), "nll"), []
+    for factor in (0, 1, 2):
+        with learner.scaled(result.neurons("x"), factor):
+            losses.append(learner.evaluate(task))
+    assert losses[0] > losses[1] == learner.evaluate(task) > losses[2]
+    learner.learn(task)
+    assert learner._course.record.tasks[0].region == {"1.ffn": list(PLANTED["x"])}
+
+
+def test_a_score_at_the_media_is_what_turning_the_neuron_up_there_gains(tmp_path):
+    backbone = tiny_media.adapter("llava")
+    rows = [backbone.encode(Example("what", name, image=path)) for name, path in tiny_media.pictures(tmp_path).items()]
+    block, row = backbone.blocks[1], rows[1]
+    scores = at_inputs(backbone, [block], rows, 1, "media")["score/0.ffn"][1]
+
+    def chance_of_answer(factor):
+        factors = torch.ones(row.length, block.units)
+        factors[list(row.media[0].places), scores.argmax()] = factor
+        with block.output.module.register_forward_pre_hook(lambda _, args: args[0] * factors):
+            return float(answer_logits(backbone, [row], plain=True)[0].log_softmax(0)[row.targets[0]])
+
+    assert float(scores.max()) == pytest.approx((chance_of_answer(1.05) - chance_of_answer(0.95)) / 0.1, rel=0.02)
+
+
+def test_a_run_is_probed_at_two_stages_and_they_are_compared(parsp, finished, tmp_path, no_figures):
+    settings = "--set", "probe={rows: 8, causal_rows: 0, top: 0.2, positions: [answer, prompt]}"
+    for stage in ("base", "animals"):
+        assert parsp("probe", finished, "--out", tmp_path / stage, "--after", stage, *settings).status == 0
+    before, after = (ProbeResult(tmp_path / stage).summary for stage in ("base", "animals"))
+    assert before["tasks"][:3] == ["colours (answer)", "colours (prompt)", "animals (answer)"]
+    assert parsp("compare", tmp_path / "base", tmp_path / "animals", "--out", tmp_path / "change").status == 0
+    first = (tmp_path / "change/tables/change.csv").read_text().splitlines()[1].split(",")
+    assert float(first[5]) == pytest.approx(100 * (after["iou"]["ffn"] - before["iou"]["ffn"])) and before != after
+
+    parsp("probe", finished, "--out", tmp_path / "other", "--set", "probe={rows: 4, causal_rows: 0}")
+    assert "other tasks, rows or settings" in parsp("compare", tmp_path / "base", tmp_path / "other").err
+
+
+def test_three_modalities_are_probed_and_their_rows_are_shown(parsp, tmp_path, no_figures):
+    tiny_media.save(tmp_path / "model", "qwen2_5_omni_thinker")
+    for kind, files in (("image", tiny_media.pictures(tmp_path)), ("audio", tiny_media.clips(tmp_path))):
+        tiny.write_rows(tmp_path / f"{kind}.jsonl", [Example("", name, **{kind: path}) for name, path in files.items()])
+    tiny.write_rows(tmp_path / "text.jsonl", [Example(f"<b>{name}", name) for name in tiny_media.COLOURS])
+    tasks = [{"name": kind, "train": f"{kind}.jsonl"} for kind in ("text", "image", "audio")]
+    (tmp_path / "probe.yaml").write_text(
+        json.dumps({"model": "./model", "probe": {"positions": "media"}, "tasks": tasks})
+    )
+    assert len(probed(parsp, tmp_path / "probe.yaml")["kinds"]["ffn"]["pairs"]) == 3
+    page = (tmp_path / "out/report.html").read_text()
+    assert all(part in page for part in ("data:image/jpeg", "data:audio/mpeg", "&lt;b&gt;red"))
