@@ -1,11 +1,12 @@
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from parsp_mm import Convention, VisionAdapter, register_adapter
+from parsp_mm.model.media_adapter import Part
 from parsp_mm.model.vision_adapter import Pictures, Videos
 
 from .qwen import QwenHybrid, QwenMoe
@@ -22,8 +23,8 @@ def with_size_first(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _QwenVision(VisionAdapter):
-    parts = (Pictures, Videos)
-    frozen_encoders = ("model.visual",)
+    parts: ClassVar[tuple[type[Part], ...]] = (Pictures, Videos)
+    frozen_encoders: tuple[str, ...] = ("model.visual",)
 
     @classmethod
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:

@@ -1,5 +1,27 @@
 """Metrics by modality. Importing one registers it."""
 
-from . import final_answer, generation, places, short_answers, speech, text, tool_calls, vqa
+from . import (
+    captions,
+    final_answer,
+    generation,
+    places,
+    short_answers,
+    speech,
+    text,
+    tool_calls,
+    visual_benchmarks,
+    vqa,
+)
 
-__all__ = ["final_answer", "generation", "places", "short_answers", "speech", "text", "tool_calls", "vqa"]
+__all__ = [
+    "captions",
+    "final_answer",
+    "generation",
+    "places",
+    "short_answers",
+    "speech",
+    "text",
+    "tool_calls",
+    "visual_benchmarks",
+    "vqa",
+]

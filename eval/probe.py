@@ -97,7 +97,7 @@ def run_probe(
     name: str, assignments: Sequence[str], out: Path, stored: Mapping[str, Any] = {}
 ) -> tuple[list[Section], str | None]:
     """`name` is a config or a run folder, which is opened with the arguments `stored`."""
-    require(ranks.count() == 1, "the probe runs in one process; start it without a launcher")
+    require(ranks.processes() == 1, "the probe runs in one process; start it without a launcher")
     require(not (holds_run(out) or runs_in_grid(out)), f"{out} holds a run; choose another folder")
     if holds_run(Path(name)):
         return _of_run(Path(name), assignments, out, stored), None

@@ -13,6 +13,7 @@ from . import (
     speech,
     synthesised,
     text_benchmarks,
+    visual_instructions,
     vqa,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "speech",
     "synthesised",
     "text_benchmarks",
+    "visual_instructions",
     "vqa",
 ]

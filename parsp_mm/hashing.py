@@ -44,7 +44,8 @@ def fingerprint(model: "nn.Module", others: Sequence["Tensor"] = ()) -> str:
     """Identifies the weights, whatever a release of transformers calls them."""
     import torch
 
-    contents = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in (*model.parameters(), *others))
+    whole = (getattr(weight.detach(), "full_tensor", weight.detach)() for weight in (*model.parameters(), *others))
+    contents = (weight.cpu().flatten().view(torch.uint8).numpy() for weight in whole)
     return digest(sorted(hashlib.sha256(content.data).hexdigest() for content in contents))
 
 

@@ -1,10 +1,12 @@
 """Several processes under `accelerate launch`. With one, there is nothing to divide or to wait for.
 
 All ranks run the same code in step. They divide rows, agree on every result, and leave all writing to the first.
+If the weights are sharded, every pass needs every rank, so they divide only the rows of a training step.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,24 +18,44 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SHARDING = {"FSDP": "ACCELERATE_USE_FSDP", "DeepSpeed": "ACCELERATE_USE_DEEPSPEED"}
+SHARDING = "ACCELERATE_USE_FSDP"
 _is_alone = ContextVar("is_alone", default=False)
+_is_in_step = ContextVar("is_in_step", default=False)
 
 
-def count() -> int:
+def processes() -> int:
     return 1 if _is_alone.get() else int(os.environ.get("WORLD_SIZE", 1))
 
 
+def count() -> int:
+    """Among how many the work at hand is divided."""
+    return 1 if is_sharded() and not _is_in_step.get() else processes()
+
+
 def index() -> int:
-    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
+    return int(os.environ.get("RANK", 0)) if processes() > 1 else 0
 
 
-def require_whole_weights() -> None:
-    for name, variable in SHARDING.items():
-        require(
-            os.environ.get(variable, "").lower() != "true",
-            f"{name} is not supported: a projection needs whole matrices. Launch with plain DDP.",
-        )
+def is_sharded() -> bool:
+    return processes() > 1 and _is_set(SHARDING)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
+
+
+def require_known_launcher() -> None:
+    require(not _is_set("ACCELERATE_USE_DEEPSPEED"), "DeepSpeed is not supported. Launch with --use_fsdp, or without.")
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """Inside, ranks make equally many passes, so even sharded ones can have rows of their own."""
+    token = _is_in_step.set(True)
+    try:
+        yield
+    finally:
+        _is_in_step.reset(token)
 
 
 @cache
@@ -41,14 +63,15 @@ def state() -> Any:
     import torch
     from accelerate import PartialState
 
-    require_whole_weights()
+    require_known_launcher()
     # Left to itself, accelerate would run each process on a machine without GPUs as if it were the only one.
-    return PartialState(cpu=True) if count() > 1 and not torch.accelerator.is_available() else PartialState()
+    return PartialState(cpu=True) if processes() > 1 and not torch.accelerator.is_available() else PartialState()
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
     """This rank's part, of neighbours. It may be empty."""
-    return items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
+    own = index() % count()
+    return items[len(items) * own // count() : len(items) * (own + 1) // count()]
 
 
 def gather(own: T) -> list[T]:
@@ -72,7 +95,7 @@ def total(own: "Tensor") -> "Tensor":
 
 def on_first(work: Callable[[], T]) -> T:
     """The first rank does it alone, once all have come this far. All get its result, or its message."""
-    if count() == 1:
+    if processes() == 1:
         return work()
     from accelerate.utils import broadcast_object_list
 
@@ -90,3 +113,11 @@ def on_first(work: Callable[[], T]) -> T:
     result, message = broadcast_object_list(outcome)
     require(message is None, message)
     return result
+
+
+def once(work: Callable[[], T]) -> T:
+    """As `on_first`, for work that runs the model."""
+    if not is_sharded():
+        return on_first(work)
+    result = work()
+    return on_first(lambda: result)

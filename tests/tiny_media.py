@@ -1,6 +1,7 @@
 """Tiny random models that see or hear, on their real classes and processors, and toy tasks for them."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
@@ -107,6 +108,13 @@ CONFIGS = {
     "qwen3_5": QWEN_IDS | {"text_config": tiny.HYBRID | HYBRID, "vision_config": tiny.QWEN_TOWER},
     "qwen3_5_moe": QWEN_IDS | {"text_config": tiny.HYBRID_MOE | HYBRID, "vision_config": tiny.QWEN_TOWER},
     "gemma3": tiny.CONFIGS["gemma3"] | {"image_token_index": ID["<image>"]},
+    "paligemma": {
+        "text_config": tiny.GEMMA | {"model_type": "gemma2", "max_position_embeddings": 512},
+        "vision_config": tiny.SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "image_token_index": ID["<image>"],
+        "projection_dim": 48,
+        "hidden_size": 48,
+    },
     "internvl": {"text_config": QWEN2, "vision_config": SIGLIP, "image_token_id": ID["<image>"], "image_seq_length": 4},
     "llava_onevision": {
         "text_config": QWEN2,
@@ -190,6 +198,14 @@ def square(side):
     return {"size": {"height": side, "width": side}}
 
 
+def paligemma_processor():
+    """Without its thousand tokens for places, for which the tiny model has no room."""
+    images = transformers.SiglipImageProcessor(**square(16))
+    images.image_seq_length = 4
+    with patch("transformers.models.paligemma.processing_paligemma.EXTRA_TOKENS", []):
+        return transformers.PaliGemmaProcessor(images, tokenizer(image_token="<image>"))
+
+
 OTHER_PROCESSORS = {
     "gemma3": lambda: transformers.Gemma3Processor(
         transformers.Gemma3ImageProcessor(**square(16)),
@@ -197,6 +213,7 @@ OTHER_PROCESSORS = {
         template("<|box_start|>"),
         4,
     ),
+    "paligemma": paligemma_processor,
     "internvl": lambda: transformers.InternVLProcessor(
         transformers.GotOcr2ImageProcessor(**square(32), max_patches=2),
         tokenizer(context_image_token="<image>", **AROUND),

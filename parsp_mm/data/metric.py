@@ -37,6 +37,10 @@ class Metric(ABC):
     @abstractmethod
     def score(self, example: Example, prediction: Prediction) -> float: ...
 
+    def prepare(self, examples: Sequence[Example]) -> None:
+        """Called with all the rows that are about to be scored, for a score that depends on the whole set."""
+        return
+
     def weight(self, example: Example, prediction: Prediction) -> float:
         return 1.0
 

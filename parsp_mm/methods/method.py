@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from torch import Tensor, nn
 
+from parsp_mm import ranks
 from parsp_mm.errors import ModelError, from_settings, require, require_positive, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
@@ -66,6 +67,9 @@ class Method(ABC):
     """Why there is no plain export, if there is none."""
     takes_quantised: ClassVar[bool] = False
     """Whether it trains beside the weights, never in them."""
+    takes_sharded: ClassVar[bool] = False
+    takes_encoders: ClassVar[bool] = False
+    """Whether it trains the towers and projectors that `training.encoders` names."""
 
     def __post_init__(self) -> None:
         require_positive(self, "lr")
@@ -75,7 +79,9 @@ class Method(ABC):
     def check(self, backbone: Backbone) -> None:  # noqa: B027
         """Refuse a model that this method cannot serve. It may have no weights yet."""
 
-    def require_fit_for(self, quantization: str | None) -> None:
+    def require_fit_for(self, quantization: str | None, encoders: Sequence[str] = ()) -> None:
+        require(self.takes_sharded or not ranks.is_sharded(), "only parsp runs on a sharded model; launch without FSDP")
+        require(self.takes_encoders or not encoders, "this method takes no training.encoders; parsp, lora and full do")
         require(
             self.takes_quantised or not quantization,
             "this method trains the weights themselves, so it takes no quantization; parsp and lora do",

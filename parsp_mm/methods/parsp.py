@@ -16,6 +16,7 @@ from parsp_mm.model.blocks import Slice
 from parsp_mm.model.scaling import located
 from parsp_mm.protection.attribution import Attribution
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate
+from parsp_mm.protection.encoders import encoder_region
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
@@ -102,7 +103,7 @@ class Parsp(Method):
     reference_lr = 1e-3
     lr_exponent = 0.85
     fixed_keys = ("projection", "layer_share", "experts", "null_space", "protect_anchors", "memory", "source")
-    takes_quantised = True
+    takes_quantised = takes_sharded = takes_encoders = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -155,7 +156,9 @@ class Parsp(Method):
 
     def settled(self, backbone: Backbone) -> Self:
         settled = super().settled(backbone)
-        if self._is_damped or (self.projection == "auto" and backbone.is_for_text and not self._hard_keys):
+        require(not (self._is_damped and backbone.encoder_blocks), "training.encoders needs projection: hard")
+        is_for_text = backbone.is_for_text and not backbone.encoder_blocks
+        if self._is_damped or (self.projection == "auto" and is_for_text and not self._hard_keys):
             return replace(settled, projection="damped")
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
 
@@ -207,6 +210,7 @@ class Parsp(Method):
             f"  region: {counts[0]} neurons and {counts[1]} heads, "
             f"{region_size(backbone, region) / backbone.size:.2%} of the layers' weights"
         )
+        region |= encoder_region(backbone, lesson.rows, self.sparsity or SPARSITY, lesson.seed)
         update = self._constrain(lesson, region_slices(backbone, region))
         update.region = region
         return update
@@ -228,7 +232,7 @@ class Parsp(Method):
                 for one, own in seen
             ]
 
-        found = ranks.on_first(find)
+        found = ranks.once(find)
         entries = sum(block.output.rows * len(own.gains) for block, (own, _) in zip(blocks, found, strict=True))
         # So that the default rate is the same step on a model of any size.
         unit = STEP / (replace(self, lr=None).learning_rate(backbone) * math.sqrt(entries))
@@ -304,7 +308,7 @@ class ParspAsPrinted(Parsp):
     mask_again: bool = False
     """After the projection too, which leaves a little in the frozen columns that Adam makes full steps of."""
 
-    takes_quantised = False
+    takes_quantised = takes_sharded = takes_encoders = False
 
     def trained_weights(self, backbone: Backbone) -> int:
         # Whole matrices of the selected layers.

@@ -62,6 +62,8 @@ class Adapter:
 
     shares_prefixes: bool = True
     """Turned off by the check where a model's results would differ."""
+    prompts_are_causal: bool = True
+    """False, for a model with media: a prompt's tokens all attend to each other, which `token_type_ids` tells it."""
 
     # Wording.
     short_answer: str = "\nAnswer the question using a single word or phrase."

@@ -20,6 +20,7 @@ from parsp_mm.hashing import fingerprint
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.batches import Batch, Encoded, padded_batch, sent
 from parsp_mm.model.blocks import Block, Matrix
+from parsp_mm.model.encoders import encoder_blocks
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
@@ -36,6 +37,8 @@ class Backbone:
 
     task_heads: TaskHeads | None = None
     """Only a classifier has them."""
+    encoder_blocks: Sequence[Block] = ()
+    """The linear layers of those towers and projectors that learn."""
 
     def __init__(self, adapter: Adapter, **prompting: Any) -> None:
         self.adapter = adapter
@@ -194,8 +197,23 @@ class Backbone:
         for layout in self.layouts:
             layout.open_experts()
         self.blocks = [block for layout in self.layouts for block in layout.blocks]
+        self._forget_matrices()
+
+    def open_encoders(self, paths: Sequence[str]) -> None:
+        self.encoder_blocks = encoder_blocks(self.model, self.frozen_encoders, paths)
+        self._forget_matrices()
+
+    def _forget_matrices(self) -> None:
         for name in ("matrices", "weights"):
             vars(self).pop(name, None)
+
+    @property
+    def places(self) -> list[Block]:
+        """All that can learn."""
+        return [*self.blocks, *self.encoder_blocks]
+
+    def processor_fingerprint(self) -> dict[str, list[float]]:
+        return {}
 
     @property
     def is_quantised(self) -> bool:
@@ -303,7 +321,7 @@ class Backbone:
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        return [matrix for block in self.blocks for matrix in block.matrices]
+        return [matrix for block in self.places for matrix in block.matrices]
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
@@ -325,7 +343,7 @@ class Backbone:
         return int(getattr(self.config, "max_position_embeddings", None) or 10**9)
 
     def can_share(self, length: int, rows: Sequence[Encoded] = ()) -> bool:
-        return self.shares_prefixes and length <= exact_length(self.config)
+        return self.shares_prefixes and self.prompts_are_causal and length <= exact_length(self.config)
 
     def _from_model(self, field: str) -> Any:
         path = getattr(self, field)

@@ -46,6 +46,8 @@ class Encoded:
     """Its number among the rows that one long example was divided into."""
     closing: tuple[int, ...] = ()
     """What a chat template writes after the last target. No model needs to read it."""
+    answered: int = 0
+    """How many of the prompt's last tokens are an answer so far."""
     classes: tuple[str, ...] = ()
     """For a classifier, those that the last token is the index of."""
 
@@ -82,7 +84,7 @@ class Encoded:
 
     def continued(self, answer: Sequence[int]) -> "Encoded":
         """The prompt and an answer so far, with one target to come."""
-        return Encoded.of((*self.prompt, *answer), (0,), media=self.media)
+        return Encoded.of((*self.prompt, *answer), (0,), media=self.media, answered=len(answer))
 
 
 @dataclass(frozen=True)

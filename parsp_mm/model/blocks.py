@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from parsp_mm.model.weights import Weight
 
-Kind = Literal["ffn", "attention"]
+Kind = Literal["ffn", "attention", "encoder"]
 
 
 def override_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Tensor]) -> None:

@@ -28,7 +28,7 @@ def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]
 
 
 def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, sample: bool = False) -> list[list[int]]:
-    if any(row.media for row in rows):
+    if any(row.media for row in rows) or not backbone.prompts_are_causal:
         return _decode_by_whole_passes(backbone, rows, limit)
     model = backbone.model
     inputs = pad([row.prompt for row in rows], backbone.prompter.filler, backbone.device, left=True)

@@ -42,6 +42,7 @@ def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch:
     by_row = {
         index: one for group, many in zip(passes, done, strict=True) for index, one in zip(group, many, strict=True)
     }
+    metric.prepare(examples)
     return [_scored(metric, example, by_row[index]) for index, example in enumerate(examples)]
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from parsp_mm.errors import ModelError
+from parsp_mm.errors import ModelError, require
 from parsp_mm.model.blocks import Block, Feed, Matrix
 from parsp_mm.model.experts import SideBySide, WideOutput, can_be_opened
 from parsp_mm.model.quantised import Quantised, is_packed
+from parsp_mm.model.sharded import Sharded, is_shard
 from parsp_mm.model.weights import Remainder, Weight
 
 
@@ -41,7 +42,7 @@ def linear_weight(module: nn.Module) -> Weight | None:
     if isinstance(module, nn.Linear) and is_packed(module.weight):
         return Quantised(module.weight, remainder=Remainder())  # type: ignore[arg-type]
     if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, nn.Parameter):
-        return Weight(module.weight, transposed=isinstance(module, Conv1D))
+        return (Sharded if is_shard(module.weight) else Weight)(module.weight, transposed=isinstance(module, Conv1D))
     return None
 
 
@@ -63,6 +64,7 @@ class LayerLayout:
         experts: Any = self.routed_experts
         if experts is None or self.field("mlp_out") is not None or not can_be_opened(experts):
             return
+        require(not is_shard(experts.down_proj), "sharded experts cannot learn; set method.experts: false")
         wide, source = WideOutput(), f"{self.index}.experts"
         output = Matrix(f"{source}.0", source, wide, SideBySide(experts.down_proj))
         self.blocks.append(self._ffn_of((), output))

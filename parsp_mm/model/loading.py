@@ -24,6 +24,7 @@ from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import MediaAdapter
 from parsp_mm.model.media_backbone import MediaBackbone
 from parsp_mm.model.quantised import is_nf4, is_packed, keep_trainable, loading_options
+from parsp_mm.model.sharded import is_shard, shard, unaided
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -36,10 +37,10 @@ UNTRAINED = "untrained:"
 
 def choose_device(name: str) -> torch.device:
     # Under a launcher, each rank has a GPU of its own.
-    if name == "auto" or (name == "cuda" and ranks.count() > 1 and torch.cuda.is_available()):
+    if name == "auto" or (name == "cuda" and ranks.processes() > 1 and torch.cuda.is_available()):
         return torch.device(ranks.state().device)
     if name == SPREAD:
-        require(ranks.count() == 1, f"device '{SPREAD}' is one process over all GPUs; do not launch several")
+        require(ranks.processes() == 1, f"device '{SPREAD}' is one process over all GPUs; do not launch several")
         require(torch.cuda.is_available(), f"device '{SPREAD}' divides a model's layers among GPUs, and there is none")
         return torch.device("cuda", 0)
     try:
@@ -96,11 +97,16 @@ def bind(adapter: str | type[Adapter], model: Any, processor: Any, **prompting: 
     if own := sorted(name for name in dir(chosen) if name[0] != "_" and hasattr(kind, name)):
         raise ModelError(f"{chosen.__name__} defines `{own[0]}`, which is no field of an adapter (docs/backbones.md)")
     try:
-        return kind(chosen(model, processor), **prompting)
+        backbone = kind(chosen(model, processor), **prompting)
     except AdapterError as error:
         if chosen is not Adapter:
             raise
         raise unregistered(model.config, error) from error
+    if not ranks.is_sharded() or any(one.is_meta or is_shard(one) for one in model.parameters()):
+        return backbone
+    require(not backbone.is_quantised, "a quantised model cannot be sharded; launch without FSDP")
+    shard(model, [layout.layer for layout in backbone.layouts])
+    return kind(chosen(model, processor), **prompting)
 
 
 def unregistered(config: Any, error: ParspError) -> ModelError:
@@ -203,7 +209,10 @@ def load_weights(
     if name.startswith(UNTRAINED):
         return _draw_weights(name, auto_class, seed).to(place, choose_dtype(dtype, place)).eval()
     # Or transformers would ask the hub to convert a pickled checkpoint, and load the result.
-    with loading(name, "weights"), without_library_bars(), patch_environment(disable_safetensors_conversion="1"):
+    unconverted = patch_environment(disable_safetensors_conversion="1")
+    # A model to be sharded stays in its mapped files until `bind` takes each rank's part.
+    stays = not options and (place.type == "cpu" or ranks.is_sharded())
+    with loading(name, "weights"), without_library_bars(), unconverted, unaided():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
             name,
@@ -212,7 +221,7 @@ def load_weights(
             use_safetensors=True,
             output_loading_info=True,
             # Straight to the device, with no whole copy on the host.
-            device_map="balanced" if device == SPREAD else None if place.type == "cpu" and not options else place,
+            device_map="balanced" if device == SPREAD else None if stays else place,
             **options,
         )
     missing = sorted(report["missing_keys"])

@@ -97,6 +97,10 @@ class MediaAdapter(Adapter):
         options = deepcopy({**cls.processor_defaults, **options})
         return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
 
+    def for_processor(self, rendered: str) -> str:
+        """A prompt without what the processor adds by itself."""
+        return rendered
+
     def features_from(self, given: Mapping[str, Any], at: Tensor) -> Features:
         """What to keep of the decoder's arguments for one row, whose placeholders are at these positions."""
         features = {"embeddings": given["inputs_embeds"][0, at]}

@@ -89,6 +89,8 @@ class MediaBackbone(Backbone):
         ]
 
     def prepare(self, rows: Sequence[Encoded]) -> None:
+        if self.encoder_blocks:
+            return
         media = {
             span.medium.key: span.medium for row in rows for span in row.media if span.medium.key not in self._prepared
         }
@@ -103,7 +105,28 @@ class MediaBackbone(Backbone):
     @cached_property
     def features(self) -> Callable[[Medium], Features]:
         """Those of one pass stay in memory, since decoding asks for them at every token."""
-        return lru_cache(ROWS_PER_PASS)(lambda one: cached_features(self._key(one), lambda: self._run_encoder(one)))
+        encode = torch.no_grad()(self._run_encoder)
+        return lru_cache(ROWS_PER_PASS)(lambda one: cached_features(self._key(one), lambda: encode(one)))
+
+    def _features_of(self, spans: Sequence[tuple[Span, Tensor]]) -> dict[Medium, Features]:
+        """Encoders that learn are never cached. Of a medium that an earlier pass took in, only positions are needed."""
+        if not self.encoder_blocks:
+            return {medium: self.features(medium) for medium in {span.medium for span, _ in spans}}
+        new = dict.fromkeys(span.medium for span, at in spans if at[span.places[0]] >= 0)
+        with self.computing():
+            found = {medium: self._run_encoder(medium) for medium in new}
+        for medium, features in found.items():
+            self._positions[medium] = {name: one for name, one in features.items() if name == "positions"}
+        return {span.medium: self._positions[span.medium] for span, _ in spans} | found
+
+    def processor_fingerprint(self) -> dict[str, list[float]]:
+        """The size, mean and deviation of the values that it gives the model."""
+        found = {}
+        for kind, example in {example.files[0][0]: example for example in self.media_probes()}.items():
+            values = [one for one in self.own_inputs(example).values() if isinstance(one, Tensor)]
+            largest = max(values, key=Tensor.numel).float()
+            found[kind] = [float(largest.numel()), float(largest.mean()), float(largest.std())]
+        return found
 
     def embed(self, inputs: dict[str, Any], rows: Sequence[Encoded], places: Sequence[Tensor]) -> dict[str, Any]:
         inputs = dict(inputs)
@@ -111,8 +134,11 @@ class MediaBackbone(Backbone):
         # Always given: left to itself, a model may use offsets that an earlier call left on it.
         depths = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device).expand_as(ids))
         inputs |= {"inputs_embeds": self.model.get_input_embeddings()(ids.clamp(min=0)), "position_ids": depths}
-        found = {medium: self.features(medium) for medium in {span.medium for row in rows for span in row.media}}
         spans = [(span, at) for row, at in zip(rows, places, strict=True) for span in row.media]
+        found = self._features_of(spans)
+        if not self.prompts_are_causal:
+            asked = torch.tensor([len(row.prompt) - row.answered for row in rows])
+            inputs["token_type_ids"] = (torch.arange(ids.shape[1]) >= asked[:, None]).long().to(ids.device)
         if any("positions" in features for features in found.values()):
             offsets = torch.zeros(3, ids.numel(), dtype=torch.long)
             for row, at in zip(rows, places, strict=True):
@@ -208,6 +234,10 @@ class MediaBackbone(Backbone):
         return set()
 
     @cached_property
+    def _positions(self) -> dict[Medium, Features]:
+        return {}
+
+    @cached_property
     def _expansions(self) -> dict[Hashable, tuple[int, list[int]]]:
         return {}
 
@@ -223,7 +253,11 @@ class MediaBackbone(Backbone):
             for name, value in arguments.items():
                 content[name] = content.get(name, []) + value if isinstance(value, list) else value
         try:
-            return dict(self.processor(text=[text], **content, add_special_tokens=special, return_tensors="pt"))
+            return dict(
+                self.processor(
+                    text=[self.for_processor(text)], **content, add_special_tokens=special, return_tensors="pt"
+                )
+            )
         except (ValueError, RuntimeError) as error:
             raise ParspError(f"the model's processor refuses {files[0][1]}: {first_line(error)}") from error
 
@@ -257,7 +291,6 @@ class MediaBackbone(Backbone):
         placeholder = part.placeholder
         return before, [medium.symbol if token == placeholder else token for token in tokens]
 
-    @torch.no_grad()
     def _run_encoder(self, medium: Medium) -> Features:
         inputs = self._on_device(self._alone(medium)[1])
         at = self.media[medium.kind].placeholders_in(inputs)
@@ -275,7 +308,7 @@ class MediaBackbone(Backbone):
             self.model.eval()
             with (
                 self.decoder_module.register_forward_pre_hook(stop, with_kwargs=True),
-                torch.autocast(self.device.type, enabled=False),
+                self.mixing_types() if self.encoder_blocks else torch.autocast(self.device.type, enabled=False),
                 suppress(_Reached),
             ):
                 self.model(**inputs, use_cache=False)

@@ -46,7 +46,7 @@ class Pictures(Part):
         if not (example.image and example.box and (grid := self.adapter.grid(placeholders))):
             return ()
         across, down = (
-            np.diff(np.linspace(0, side, cells + 1).clip(*example.box[axis::2]))
+            np.diff(np.linspace(0, side, cells + 1).clip(example.box[axis], example.box[axis + 2]))
             for axis, (side, cells) in enumerate(zip(image_size(example.image), grid, strict=True))
         )
         covered = np.outer(down, across).flatten()

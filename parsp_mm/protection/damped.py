@@ -88,7 +88,7 @@ class DampedUpdate(ConstrainedUpdate):
         if price := PRICE_STEP * bisect_left(range(PRICES), True, key=lambda step: fits(PRICE_STEP * step)):
             notice("  The update is restrained, to spare general answers. Set epochs to keep all of it.")
             for layer in self.layers:
-                layer.free /= 1 + price * layer.old_shares
+                layer.free.div_(1 + price * layer.old_shares)
 
     def penalty(self) -> Tensor:
         return self._stiffness * summed(layer.cost() for layer in self.layers)

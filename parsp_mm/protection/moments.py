@@ -134,7 +134,7 @@ class Moments(Memory):
     """Whether the rows to remember stand for all that the base model can do."""
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
-        return replace(self, tensors=ranks.on_first(lambda: self._with(backbone, rows, seed)))
+        return replace(self, tensors=ranks.once(lambda: self._with(backbone, rows, seed)))
 
     def _with(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
         tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
@@ -155,7 +155,7 @@ class Moments(Memory):
         return tensors
 
     def stored_bytes(self, widths: Collection[int]) -> int:
-        return round(self.layer_share * sum(4 * min(width, MOST_CHANNELS) ** 2 for width in widths))
+        return sum(4 * width**2 for width in widths)
 
     def directions(
         self, source: str, activity: Activity, rank: int, seed: int, beside: Activity | None = None

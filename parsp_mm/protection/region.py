@@ -26,7 +26,7 @@ LOOKING_DEPTHS = (0.4, 0.54, 0.67)
 
 
 def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
-    return [part for block in backbone.blocks if block.key in region for part in block.slices(region[block.key])]
+    return [part for block in backbone.places if block.key in region for part in block.slices(region[block.key])]
 
 
 def region_size(backbone: Backbone, region: Region) -> int:

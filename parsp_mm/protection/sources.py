@@ -78,7 +78,7 @@ def _traces(
         if found.filled == found.size:
             fitting = [size for size in accumulate(counts[number:]) if size <= POSITIONS_PER_FOLD]
             found = Trace(max(fitting, default=counts[number]))
-        if number % ranks.count() == ranks.index():
+        if (number - ranks.index()) % ranks.count() == 0:
             with backbone.batch(_without_classes(rows, group)) as batch:
                 found.record(backbone, batch, batch.locate([wanted[index] for index in group]), modules)
         else:

@@ -15,6 +15,7 @@ from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Matrix
+from parsp_mm.protection.encoders import encoder_inputs
 from parsp_mm.protection.memory import NOISE, Memory, fold
 from parsp_mm.protection.sources import by_source, gradient_rows, inputs_at, sample_positions, stacked_by_source
 
@@ -49,11 +50,12 @@ class Subspaces(Memory):
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         matrices = [matrix for block in backbone.blocks for matrix in block.matrices]
         widths = {source: matrix.columns for source, matrix in by_source(matrices).items()}
+        widths |= {block.output.source: block.units for block in backbone.encoder_blocks}
         most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
         sketches = {source: torch.zeros(widths[source], SKETCHES) for source in ranks.share(list(widths))}
         tensors = {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] in sketches}
         for number, chunk in enumerate(self._vectors(backbone, matrices, rows, seed)):
-            for source in sketches:
+            for source in [source for source in sketches if source in chunk]:
                 vectors, generator = chunk.pop(source), torch.Generator().manual_seed(derive_seed(seed, number, source))
                 sketches[source] += vectors.T @ torch.randn(len(vectors), SKETCHES, generator=generator).sign()
                 self._add(tensors, source, vectors, most, backbone.device)
@@ -79,6 +81,8 @@ class Subspaces(Memory):
             gradients = gradient_rows(backbone, matrices, sample(rows, self.gradient_rows, seed), self.keep)
             stacks = stacked_by_source(matrices, gradients)
             yield {source: scale * stack / stack.norm().clamp(min=1e-30) for source, stack in stacks.items()}
+        if backbone.encoder_blocks:
+            yield encoder_inputs(backbone, rows, self.positions, seed)
 
     def stored_bytes(self, widths: Collection[int]) -> int:
         stored = sum(4 * width * (2 * width if self.form == "dense" else self.keep) for width in widths)

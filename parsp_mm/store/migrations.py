@@ -9,6 +9,7 @@ TRAINING = {
     "round_each_task": True,
     "drift_budget": None,
     "looking_weight": 0.0,
+    "encoders": [],
 }
 PARSP = {
     "projection": "hard",

@@ -59,6 +59,8 @@ class Base:
     """By block."""
     tokenizer: str | None = None
     """Its fingerprint."""
+    processor: dict[str, list[float]] = field(default_factory=dict)
+    """What it makes of a fixed file of each kind."""
 
 
 @dataclass(kw_only=True)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
 from parsp_mm.hashing import fingerprint
@@ -15,6 +17,8 @@ from parsp_mm.store.record import JOINED_MODEL, Setup, heads_file, update_file
 
 BASE = "base"
 """In place of a task: before any of them."""
+# Resizing and resampling differ a little from one release of a library to the next.
+PROCESSOR_TOLERANCE = 0.01
 
 
 def require_consent(name: str, trust_code: bool) -> None:
@@ -47,6 +51,12 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
         run.record.base.tokenizer in (None, tokenizer_fingerprint(backbone)),
         f"the tokenizer has changed: that of '{name}' is not the one with which {run.path} was trained",
     )
+    found = backbone.processor_fingerprint() if run.record.base.processor else {}
+    for kind, recorded in run.record.base.processor.items():
+        require(
+            np.allclose(found.get(kind, 0), recorded, rtol=PROCESSOR_TOLERANCE, atol=PROCESSOR_TOLERANCE),
+            f"the processor has changed: that of '{name}' prepares {kind} files differently than {run.path} saw them",
+        )
     if model:
         setup.model = str(Path(name).resolve()) if Path(name).is_dir() else name
     return backbone
@@ -56,6 +66,8 @@ def make_ready(backbone: Backbone, setup: Setup) -> None:
     """The settings that decide which weights a run's updates go to, and how they add up."""
     if setup.method.get("experts"):
         backbone.open_experts()
+    if paths := setup.training.get("encoders"):
+        backbone.open_encoders(paths)
     if not setup.training["round_each_task"]:
         backbone.keep_remainders()
 

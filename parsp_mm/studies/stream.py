@@ -33,7 +33,7 @@ def check_config(config: Config, out: Path | None, workspace: Workspace) -> Back
     for task in to_come:
         task.digests()
         require_answers_alone(task)
-    ranks.require_whole_weights()
+    ranks.require_known_launcher()
     choose_device(config.device)
     require_tracker(config.training["log_with"])
     place = at_revision(config.model, config.revision)

@@ -68,12 +68,12 @@ class Course:
 
     @classmethod
     def start(cls, model: Any, processor: Any, adapter: str | type[Adapter], method: Method, setup: Setup) -> "Course":
-        ranks.require_whole_weights()
+        ranks.require_known_launcher()
         backbone = bind(adapter, model.eval(), processor, **setup.prompting)
         make_ready(backbone, setup)
         method.check(backbone)
         setup.quantization = "nf4" if backbone.is_quantised else None
-        method.require_fit_for(setup.quantization)
+        method.require_fit_for(setup.quantization, setup.training["encoders"])
         check_before_training(backbone)
         make_end_reachable(backbone)
         name = model.name_or_path
@@ -85,6 +85,7 @@ class Course:
             size=backbone.size,
             units=units,
             tokenizer=tokenizer_fingerprint(backbone),
+            processor=backbone.processor_fingerprint(),
         )
         return cls(backbone, method, RunFolder(Record(setup=setup, base=base)))
 
@@ -93,7 +94,7 @@ class Course:
         # Wrong settings should not wait for the weights.
         skeleton = load_skeleton(place := at_revision(setup.model, setup.revision), adapter, setup.processor)
         method.check(skeleton)
-        method.require_fit_for(setup.quantization)
+        method.require_fit_for(setup.quantization, setup.training["encoders"])
         model = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
         setup.processor = without_secrets(setup.processor)
         model.name_or_path = setup.model
@@ -129,6 +130,7 @@ class Course:
             method = make_method(run.record.setup.method)
         if reading_only:
             method.require_mergeable()
+        require(method.takes_sharded or not ranks.is_sharded(), "this run's method cannot be sharded")
         backbone = load_base(run, model, device, trust_code)
         check_before_training(backbone)
         apply_updates(run, backbone, len(run.record.tasks))
@@ -208,8 +210,8 @@ class Course:
             is_same = {"name": method.get("name", setup.method["name"]), **changed.to_dict()}[key] == setup.method[key]
             require(is_same, f"method.{key} cannot change within a run; `parsp run DIR --out NEW` teaches it anew")
         settings = from_settings(Training, {**setup.training, **training}, "training")
-        is_same = settings.round_each_task == setup.training["round_each_task"]
-        require(is_same, "training.round_each_task cannot change within a run")
+        for key in ("round_each_task", "encoders"):
+            require(getattr(settings, key) == setup.training[key], f"training.{key} cannot change within a run")
         setup.training = asdict(settings)
         self.method, setup.method = changed, setup.method | changed.to_dict()
         if max_tokens:

@@ -37,7 +37,7 @@ class FrozenLayers:
         size = sum(row.length for row in rows) * backbone.head_module.in_features * backbone.dtype.itemsize
         is_worth_it = count >= max(1, LEAST_SHARE * len(backbone.layouts)) and size <= MOST_BYTES
         # A medium may reach the decoder at several layers, and each rank would need every row.
-        if not is_worth_it or ranks.count() > 1 or any(row.media for row in rows) or _has_dropout(backbone):
+        if not is_worth_it or ranks.processes() > 1 or any(row.media for row in rows) or _has_dropout(backbone):
             return cls(backbone)
         frozen = cls(backbone, count)
         if not frozen._changes_nothing():

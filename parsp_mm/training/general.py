@@ -10,7 +10,7 @@ from torch import Tensor
 from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.data.examples import Example
-from parsp_mm.data.media.cache import cached_features
+from parsp_mm.data.media.cache import cached_features, stored_features
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import digest
 from parsp_mm.methods.method import Method
@@ -57,4 +57,9 @@ class General:
         # One encoded row stands for the tokenizer, the template and the system prompt.
         asked = [row for _, row in fitting(self.backbone, packaged_prompts("general")[:1])]
         key = digest(VERSION, what, self.fingerprint, asked, self.backbone.prompter.limit)
-        return ranks.on_first(lambda: cached_features(key, compute))
+        if not ranks.is_sharded():
+            return ranks.on_first(lambda: cached_features(key, compute))
+        if found := ranks.on_first(lambda: stored_features(key)):
+            return found
+        computed = compute()
+        return ranks.on_first(lambda: cached_features(key, lambda: computed))

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from parsp_mm import ranks
 from parsp_mm.data.boundaries import divided
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media_rows import with_checked_media
@@ -139,6 +140,7 @@ class Learner:
         On leaving, the update is merged and the task remembered and scored; after an exception it is discarded.
         """
         require(not self._course.method.keeps_rows, "replay needs `learn`; in your own loop, mix in old rows yourself")
+        require(not ranks.is_sharded(), "a sharded model is taught by `learn`; launch your own loop without FSDP")
         self._course.require_idle()
         try:
             with self._course.backbone.exactly():

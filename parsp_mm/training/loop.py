@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +22,7 @@ from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.losses import summed_loss, target_losses
+from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
@@ -56,6 +57,8 @@ class Training:
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     looking_weight: float = 1.0
     """Of the loss that teaches some heads to look inside the box that an answer names."""
+    encoders: list[str] = field(default_factory=list)
+    """Paths of towers and projectors, or of parts of them, that learn too; or `all`."""
     undo_depth: int = 2
     """For how many of the last tasks the memory is kept as it was before them."""
     round_each_task: bool = False
@@ -69,6 +72,7 @@ class Training:
             self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
         )
         require_positive(self, "drift_budget")
+        require(isinstance(self.encoders, list), f"encoders must be a list, not {self.encoders!r}")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         for name in ("undo_depth", "weight_decay", "looking_weight"):
             require(getattr(self, name) >= 0, f"{name} must not be negative, not {getattr(self, name)}")
@@ -152,7 +156,8 @@ class TaskTrainer:
             # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
             self.backbone.model.disable_input_require_grads()
         with self._accelerator() as accelerator:
-            objective, prepared = accelerator.prepare(_Objective(self.backbone, self.objective), optimiser)
+            objective, prepared = _Objective(self.backbone, self.objective), accelerator.prepare(optimiser)
+            objective = objective if ranks.is_sharded() else accelerator.prepare(objective)
             backward, unread = partial(self._backward, accelerator, objective, frozen), []
             for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
                 if history.epochs_since_best >= settings.patience:
@@ -204,25 +209,26 @@ class TaskTrainer:
         loss = self.update.rehearse(backward, rows, old)
         return self.method.rehearse(backward, rows, old, parameters) if loss is None else loss
 
+    @ranks.in_step()
     def _backward(
         self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
     ) -> Tensor:
         # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
         targets = sum(len(row.targets) for row in rows)
         share, size = ranks.share(rows), self.settings.batch_size
-        # DDP takes the mean over ranks, and waits for a backward pass from one without rows too.
-        own, weight = (share, ranks.count()) if share else (rows[:1], 0)
+        starts = range(0, math.ceil(len(rows) / ranks.count()), size)
         self.backbone.set_training(True)
         for module in () if self.settings.dropout else self.backbone.decoder_module.modules():
             if isinstance(module, nn.Dropout):
                 module.eval()
         losses = []
-        for start in range(0, len(own), size):
-            is_last = start + size >= len(own)
+        for start in starts:
+            # Gradients are averaged over ranks, which wait for a pass from one without rows too.
+            own, weight = (share[start : start + size], ranks.count()) if start < len(share) else (rows[:1], 0)
             with (
-                self.backbone.batch(own[start : start + size]) as batch,
+                self.backbone.batch(own) as batch,
                 frozen.skipping(batch),
-                nullcontext() if is_last else accelerator.no_sync(objective),
+                nullcontext() if start == starts[-1] else accelerator.no_sync(objective),
             ):
                 loss = objective(batch) * weight / targets
                 penalty = self.update.penalty() if start == 0 else 0.0
@@ -230,6 +236,9 @@ class TaskTrainer:
                 accelerator.backward(loss)
             losses.append(loss.detach())
         self.backbone.set_training(False)
+        for parameter in self.backbone.model.parameters() if ranks.is_sharded() else ():
+            if parameter.grad is not None:
+                parameter.grad = ranks.total(parameter.grad) / ranks.count()
         return ranks.total(torch.stack(losses).sum()) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
@@ -248,13 +257,15 @@ class TaskTrainer:
     @contextmanager
     def _accelerator(self) -> Iterator[Accelerator]:
         require_tracker(self.settings.log_with)
-        accelerator = Accelerator(
-            cpu=ranks.count() > 1 and ranks.state().device.type == "cpu",
-            device_placement=False,
-            log_with=self.settings.log_with,
-            project_dir=self.logs,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
-        )
+        is_on_cpus = ranks.processes() > 1 and ranks.state().device.type == "cpu"
+        with unaided():
+            accelerator = Accelerator(
+                cpu=is_on_cpus,
+                device_placement=False,
+                log_with=self.settings.log_with,
+                project_dir=self.logs,
+                kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+            )
         if self.settings.log_with:
             accelerator.init_trackers("parsp")
         try:

@@ -240,7 +240,7 @@ class Session:
             lr=self.lr,
             losses=self.history.losses,
             validation_losses=self.history.validation_losses,
-            environment=versions() | {"device": self.backbone.device.type, "processes": str(ranks.count())},
+            environment=versions() | {"device": self.backbone.device.type, "processes": str(ranks.processes())},
             train_rows=len(self.task.rows("train")),
             head=list(self.task.answer_classes if self.backbone.task_heads else ()),
         )

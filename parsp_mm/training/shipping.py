@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
 from parsp_mm.methods.method import NULL_SPACE
@@ -33,6 +34,7 @@ HOLDS_QUANTISED = "This checkpoint holds those values, unpacked, plus the change
 def ship(
     course: Course, folder: Path, *, lora: bool = False, rank: int | None = None, dtype: str | None = None
 ) -> None:
+    require(not ranks.is_sharded(), "save the run, and export it in one process with `parsp export`")
     course.require_idle()
     course.method.require_mergeable()
     require_free(folder)

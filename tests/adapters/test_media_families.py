@@ -27,6 +27,11 @@ NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni"]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 
+@pytest.fixture(autouse=True)
+def without_tokens_for_places(monkeypatch):
+    monkeypatch.setattr("transformers.models.paligemma.processing_paligemma.EXTRA_TOKENS", [])
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_whole_check_passes_with_media(name):
     claims = check_adapter(tiny_media.model(name), tiny_media.processor(name), adapter=name)
@@ -55,7 +60,8 @@ def own_greedy(adapter, example, steps):
         with torch.no_grad():
             logits.append(adapter.model(**inputs, use_cache=False).logits[0, -1])
         longer = {"input_ids": logits[-1].argmax().view(1, 1), "attention_mask": torch.ones(1, 1, dtype=torch.long)}
-        longer["token_type_ids"] = longer["mm_token_type_ids"] = torch.zeros(1, 1, dtype=torch.long)
+        longer["token_type_ids"] = longer["mm_token_type_ids"] = torch.tensor([[int(not adapter.prompts_are_causal)]])
+        inputs.pop("labels", None)
         longer |= {key: inputs[key][:, -1:] for key in ("listen_ids", "speak_ids") if key in inputs}
         inputs |= {key: torch.cat([inputs[key], last], dim=1) for key, last in longer.items() if key in inputs}
     return torch.stack(logits)
@@ -65,7 +71,7 @@ def own_greedy(adapter, example, steps):
 def test_cached_batches_equal_the_uncached_model_row_by_row(name, tmp_path):
     adapter = tiny_media.adapter(name)
     check_before_training(adapter)
-    assert adapter.shares_prefixes != name.startswith("qwen3_5")
+    assert adapter.shares_prefixes != name.startswith(("qwen3_5", "paligemma"))
     ways = {adapter.shares_prefixes, False}
     examples = tiny_media.media_tasks(adapter.parts[0].kind, tmp_path)[0].rows("train")[:5]
     expected = [own_greedy(adapter, example, 3) for example in examples]
@@ -89,6 +95,7 @@ def test_cached_batches_equal_the_uncached_model_row_by_row(name, tmp_path):
     [
         *((name, "image image") for name in ("idefics3", "gemma3", "internvl", "mistral3", "qwen2_5_vl", "qwen3_5")),
         *((name, "video") for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "llava_onevision")),
+        ("paligemma", "image image"),
         ("qwen3_vl", "video image"),
         ("qwen2_audio", "audio audio"),
         ("qwen2_5_omni_thinker", "image audio"),
@@ -198,3 +205,20 @@ def test_a_family_that_is_mostly_taught_text_gets_those_defaults_and_exports_its
     learner.export(tmp_path / "plain")
     assert learner._course.method.projection == "damped"
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "plain").image_processor.size["height"] == 16
+
+
+def test_paligemma_writes_a_box_downwards_first():
+    convention, size = ADAPTERS["paligemma"].grounding, (2048, 1024)
+    text = convention.write((20, 100, 400, 300), "a cat", size, size)
+    assert text == "<loc0100><loc0010><loc0299><loc0199> a cat"
+    assert convention.read(text, size, size) == (20, 100, 400, 300)
+
+
+def test_a_run_refuses_a_processor_that_has_changed(tmp_path, no_figures):
+    learner = Learner.from_pretrained(folder := tiny_media.save(tmp_path / "model", "llava"), method="lora")
+    learner.learn(tiny.task("sizes", 4, metric="nll"))
+    learner.save(tmp_path / "run")
+    learner.processor.image_processor.image_std = (1.0, 1.0, 1.0)
+    learner.processor.save_pretrained(folder)
+    with pytest.raises(ParspError, match="the processor has changed"):
+        Learner.load(tmp_path / "run")

@@ -7,6 +7,7 @@ from parsp_mm.studies.grid import plan_runs
 
 # These name splits or files that a subset for two cores lacks.
 NEED_WHOLE_SETS = (
+    *("coin", "ucit", "mllm-cl-domains", "mllm-cl-abilities"),
     "paper-anchor",
     "paper-probe",
     "probe-qwen2-audio",
@@ -23,6 +24,8 @@ def configs(name):
 @pytest.mark.parametrize("name", sorted(packaged_configs()))
 def test_every_packaged_config_is_valid(name, monkeypatch):
     monkeypatch.setenv("PARSP_DATA", "/data")
+    # Finding boundaries reads the rows.
+    monkeypatch.setattr("parsp_mm.studies.config.divided", lambda task: [task])
     assert all(config.tasks for config in configs(name))
 
 

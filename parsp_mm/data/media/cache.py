@@ -79,9 +79,9 @@ def has_features(key: str) -> bool:
     return _features_path(key).is_file()
 
 
-def cached_features(key: str, compute: Callable[[], Mapping[str, "Tensor"]]) -> dict[str, "Tensor"]:
+def stored_features(key: str) -> dict[str, "Tensor"] | None:
     """An entry is a SHA-256 and then the tensors, so that a damaged one is never used."""
-    from safetensors.torch import load, save
+    from safetensors.torch import load
 
     path = _features_path(key)
     if path.is_file():
@@ -91,8 +91,16 @@ def cached_features(key: str, compute: Callable[[], Mapping[str, "Tensor"]]) -> 
                 os.utime(path)
             return load(content)
         notice(f"  {path} is damaged; computing it again")
+    return None
+
+
+def cached_features(key: str, compute: Callable[[], Mapping[str, "Tensor"]]) -> dict[str, "Tensor"]:
+    from safetensors.torch import load, save
+
+    if (found := stored_features(key)) is not None:
+        return found
     content = save({name: tensor.detach().cpu().contiguous() for name, tensor in compute().items()})
-    _write(path, hashlib.sha256(content).digest() + content)
+    _write(_features_path(key), hashlib.sha256(content).digest() + content)
     _count(len(content))
     return load(content)
 

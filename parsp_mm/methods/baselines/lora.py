@@ -16,7 +16,7 @@ from parsp_mm.registry import register_method
 
 def low_rank_weights(backbone: Backbone, rank: int) -> int:
     """The size of a pair of factors of this rank on every matrix."""
-    return rank * sum(matrix.rows + matrix.columns for block in backbone.blocks for matrix in block.matrices)
+    return rank * sum(matrix.rows + matrix.columns for block in backbone.places for matrix in block.matrices)
 
 
 @register_method("lora")
@@ -30,7 +30,7 @@ class Lora(Method):
 
     reference_lr = 1e-3
     lr_exponent = 0.4
-    takes_quantised = True
+    takes_quantised = takes_encoders = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

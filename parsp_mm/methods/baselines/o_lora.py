@@ -31,6 +31,8 @@ class OrthogonalLora(Lora):
 
     fixed_keys = ("form",)
 
+    takes_encoders = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.form in ("authors", "simple"), f"form must be authors or simple, not {self.form!r}")

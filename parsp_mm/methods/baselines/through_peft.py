@@ -18,7 +18,7 @@ class PeftUpdate(Update):
     def __init__(self, backbone: Backbone, only: Sequence[Matrix] = ()) -> None:
         self._model = backbone.model
         self._matrices = {
-            one.module: one for one in only or (one for block in backbone.blocks for one in block.matrices)
+            one.module: one for one in only or (one for block in backbone.places for one in block.matrices)
         }
         self.is_transposed = any(matrix.weight.transposed for matrix in self._matrices.values())
         self.layers: dict[str, Any] = {}

@@ -100,8 +100,8 @@ def blocks_reach_residual(backbone: Backbone, rows: Sequence[Encoded]) -> None:
             except (RuntimeError, KeyError, TypeError):
                 raise layout.error(RESIDUAL[block.kind], f"they do not fit the {block.kind} block's output") from None
         start, end = found.inputs[layout.layer], found.outputs[layout.layer]
-        if after := layout.module("after_blocks"):
-            end = found.inputs[after]
+        if following := layout.module("after_blocks"):
+            end = found.inputs[following]
         elif scale := layout.field("layer_scale"):
             end = end / layout.layer.get_buffer(scale).to(end)
         middle = found.inputs.get(layout.module("mlp_norm") or layout.layer)

@@ -43,18 +43,66 @@ def dying(self, rows):
 TaskTrainer._validate = dying
 cli.main()
 """
+SHARDED = """
+import os, signal
+import matplotlib.figure
+from parsp_mm import ranks
+from parsp_mm.cli import commands as cli
+from parsp_mm.training.session import Session
+
+matplotlib.figure.Figure.savefig = lambda *_, **__: None
+finish = Session.finish
+
+def watched(self):
+    frozen = [one for one in self.backbone.model.parameters() if not one.requires_grad]
+    own = sum(getattr(one, "_local_tensor", one).numel() for one in frozen)
+    os.write(1, f"holds {own}\\n".encode())
+    if ranks.index() == 1 and self.course.stage == 1 and self.course.method.lr == 5e-3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    finish(self)
+
+Session.finish = watched
+cli.main()
+"""
+
+
+def launch(way, code, folder, *arguments):
+    (script := folder / "launched.py").write_text(code)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free.getsockname()[1])]
+    command = [sys.executable, "-m", "accelerate.commands.launch", way, "--num_processes", "2", *address, script]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=300, env=environment)
+
+
+def distance(one, two, base):
+    """Between two runs' weights, as a share of how far the first has moved."""
+    first, second = (tiny.weights(Learner.load(run.path).model) for run in (one, two))
+    moved, apart = (torch.cat([(first[key] - other[key]).flatten() for key in base]).norm() for other in (base, second))
+    return apart / moved
+
+
+def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task(parsp, config, tmp_path):
+    base = tiny.weights(tiny.model(num_hidden_layers=10))
+    methods = "[{label: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, {label: damped}, {label: killed, rank: 4, lr: 5e-3}]"
+    settings = [*SETTINGS[:2], f"model={tiny.save(tmp_path / 'deep', num_hidden_layers=10)}", f"grid.methods={methods}"]
+    options = [word for setting in (*settings, "zero_shot=false") for word in ("--set", setting)]
+    done = launch("--use_fsdp", SHARDED, tmp_path, "run", config, "--out", tmp_path / "two", *options)
+    assert "SIGKILL" in done.stderr, done.stderr
+    held = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("holds")]
+    assert len(held) >= 10 and max(held) <= 0.6 * sum(one.numel() for one in base.values())
+    assert [task.name for task in RunFolder.open(tmp_path / "two/killed-seed0").record.tasks] == ["colours"]
+    for count in ("two", "one"):
+        assert parsp("run", config, "--out", tmp_path / count, *options).status == 0
+    for name in ("hard-seed0", "damped-seed0", "killed-seed0"):
+        one, two = (RunFolder.open(tmp_path / count / name) for count in ("one", "two"))
+        assert [task.region for task in two.record.tasks] == [task.region for task in one.record.tasks]
+        assert distance(one, two, base) < 0.01
 
 
 def test_two_processes_give_what_one_gives_and_one_finishes_after_a_rank_dies(parsp, config, tmp_path):
     """The second rank is killed in the last run of the grid, in the middle of its second task."""
-    (script := tmp_path / "launched.py").write_text(LAUNCHED)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free.getsockname()[1])]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", *address]
-    command = [*launcher, script, "run", config, "--out", tmp_path / "two", *OPTIONS]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=240, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    done = launch("--multi_gpu", LAUNCHED, tmp_path, "run", config, "--out", tmp_path / "two", *OPTIONS)
     assert done.returncode != 0 and "SIGKILL" in done.stderr, done.stderr
     assert done.stderr.count("Run 3 of 3") == 1, done.stderr
     assert [task.name for task in RunFolder.open(tmp_path / "two/full-seed0").record.tasks] == ["colours"]
@@ -74,15 +122,10 @@ def test_two_processes_give_what_one_gives_and_one_finishes_after_a_rank_dies(pa
             assert shared.coverage == pytest.approx(alone.coverage, abs=1e-3)
         assert two.results["anchors"]["general"] == pytest.approx(one.results["anchors"]["general"], abs=1e-3)
         assert two.predictions(0, "colours") == one.predictions(0, "colours")
-        first, second = (tiny.weights(Learner.load(run.path).model) for run in (one, two))
-        moved, apart = (
-            torch.cat([(first[key] - other[key]).flatten() for key in base]).norm() for other in (base, second)
-        )
-        assert apart < 0.01 * moved
+        assert distance(one, two, base) < 0.01
 
 
-@pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])
-def test_sharded_weights_are_refused_by_name(name, monkeypatch):
-    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
-    with pytest.raises(ParspError, match=f"{name} is not supported"):
+def test_deepspeed_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(ParspError, match="DeepSpeed is not supported"):
         tiny.learner()

@@ -1,0 +1,42 @@
+"""What a real checkpoint or a full device does, brought about by hand."""
+
+import httpx
+import pytest
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
+
+import tiny
+from parsp_mm import Learner, ParspError
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.lens import Lens
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    error = OSError("no access")
+    error.__cause__ = GatedRepoError("gated", response=httpx.Response(403, request=httpx.Request("GET", "/")))
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", raising(error))
+    with pytest.raises(ParspError, match="is gated: accept its terms"):
+        Learner.from_pretrained("some/model")
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Lens, "logits"), (Backbone, "logits")])
+def test_a_full_device_is_not_blamed_on_the_adapter(kind, name, monkeypatch):
+    monkeypatch.setattr(kind, name, raising(torch.OutOfMemoryError("out of memory")))
+    with pytest.raises(torch.OutOfMemoryError):
+        tiny.learner()
+
+
+def test_the_benchmark_for_a_gpu_runs_on_a_tiny_shape(monkeypatch, request):
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    from benchmarks import gpu, random_models
+
+    for with_peft in (False, True):
+        assert gpu.one_task(random_models.TINY, 2, with_peft)["seconds"] > 0
