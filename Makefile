@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu-check release-check
+.PHONY: demo test lint site bench gpu-check release-check
 
 demo: $(VENV)/installed
 	$(BIN)/parsp run demo --out runs/demo
@@ -14,6 +14,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+site: $(VENV)/installed
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ONLY)

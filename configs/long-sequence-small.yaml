@@ -5,7 +5,7 @@ training: {epochs: 1, gradient_checkpointing: false}
 zero_shot: false
 anchors:
   - {name: general, format: mmlu, train: "${PARSP_DATA}/text/mmlu/val", max_train_rows: 96, max_text_tokens: 96}
-task_defaults: {max_train_rows: 192, max_validation_rows: 8, max_test_rows: 100, max_text_tokens: 40}
+task_defaults: {metric: accuracy, max_train_rows: 192, max_validation_rows: 8, max_test_rows: 100, max_text_tokens: 40}
 grid:
   methods:
     - {label: parsp, sparsity: 0.17, calibration_rows: 64, memory_rows: 96}

@@ -15,7 +15,7 @@ tasks:
     validation: ${PARSP_DATA}/text/trace/FOMC/eval.json
     test: ${PARSP_DATA}/text/trace/FOMC/test.json
   - name: meetingbank
-    metric: rouge-l
+    metric: rouge-l-stemmed
     train: ${PARSP_DATA}/text/trace/MeetingBank/train.json
     validation: ${PARSP_DATA}/text/trace/MeetingBank/eval.json
     test: ${PARSP_DATA}/text/trace/MeetingBank/test.json

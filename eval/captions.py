@@ -29,7 +29,7 @@ def _grams(words: list[str], length: int) -> Counter[Gram]:
 
 @register_metric("cider")
 class Cider(Metric):
-    """Times 100, as papers give it, so it can exceed 100. A word counts for more the fewer test rows have it."""
+    """CIDEr-D times 100, so it can exceed 100. BLEU-1 to 4 of the whole set are further figures."""
 
     def prepare(self, examples: Sequence[Example]) -> None:
         self._rows = len(examples)

@@ -44,16 +44,23 @@ class Probe:
     top: float = 0.05
     """The share of each layer's units that count as a task's."""
     layers: tuple[int, int] | None = None
-    """The first and the last, from 0. None: all."""
+    """The first and the last, from 0. By default, all."""
     attention: Literal["channel", "head"] = "channel"
+    """The unit: a `channel` of the output projection's input, as in the authors' code, or a `head`."""
     attribution: Literal["screened", "exact"] = "screened"
+    """`screened` is first order. `exact` is far slower."""
     rows: int = 256
+    """How many of each task are scored."""
     answer_positions: int = 1
+    """How many tokens of each answer are scored."""
     positions: Positions | list[Positions] = "answer"
-    """With several, each task is measured at each, and these count as tasks of their own."""
+    """`answer`, `media` or `prompt`. With a list, each task is measured at each, and these count as tasks."""
     resamples: int = 200
+    """For the intervals and the ceilings."""
     sweep: list[float] = field(default_factory=lambda: [0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
+    """Other top shares to report."""
     causal_rows: int = 32
+    """Of each task's test rows, or else its train rows. 0 skips the causal test."""
 
     def __post_init__(self) -> None:
         require_positive(self, "answer_positions", "resamples")

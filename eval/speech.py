@@ -35,11 +35,15 @@ class _ErrorRate(Metric):
 
 @register_metric("wer")
 class WordErrorRate(_ErrorRate):
+    """Over the whole task, without letter case and punctuation. Lower is better."""
+
     def units(self, text: str) -> Sequence[str]:
         return spoken_words(text)
 
 
 @register_metric("cer")
 class CharacterErrorRate(_ErrorRate):
+    """As `wer`, by characters."""
+
     def units(self, text: str) -> Sequence[str]:
         return " ".join(spoken_words(text))

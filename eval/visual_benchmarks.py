@@ -78,6 +78,8 @@ class Scene(Domain):
 
 @register_metric("mllm-cl-science")
 class Science(Domain):
+    """Equal for lettered questions, and otherwise contained. A list of states is scored item by item."""
+
     def found(self, example: Example, true: str, given: str) -> float:
         if Path(example.image or "").name.startswith(LETTERED_PICTURES):
             return true == given
@@ -87,6 +89,8 @@ class Science(Domain):
 
 @register_metric("mllm-cl-finance")
 class Finance(Domain):
+    """Equal, once the prediction has lost its spaces and stops."""
+
     def found(self, example: Example, true: str, given: str) -> float:
         return true == _bare(given)
 

@@ -12,6 +12,8 @@ Cell = str | float | None
 
 @dataclass
 class Table:
+    """Rows under named columns, which a report writes as HTML, CSV, Markdown and LaTeX."""
+
     name: str
     """Of its files."""
     columns: Sequence[str]
@@ -31,6 +33,8 @@ class Card:
 
 @dataclass
 class Section:
+    """A part of a report, with its text, figures and tables."""
+
     title: str
     text: str = ""
     figures: "dict[str, Figure]" = field(default_factory=dict)

@@ -18,8 +18,8 @@ from parsp_mm.cli.options import Device, Format, Metric, Model, Run, TaskKeys, T
 def learn(
     folder: Run,
     name: Annotated[str, typer.Option(help="The new task's name.")],
-    train: Annotated[str, typer.Option(metavar="FILE")],
-    test: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    train: Annotated[str, typer.Option(metavar="FILE", help="Rows to learn.")],
+    test: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to score, now and after later tasks.")] = None,
     validation: Annotated[str | None, typer.Option(metavar="FILE", help="Rows for early stopping.")] = None,
     corrects: Annotated[bool, typer.Option("--corrects", help="These rows overrule what the model knew.")] = False,
     more: Annotated[bool, typer.Option("--more", help="Further rows for the task of this name.")] = False,

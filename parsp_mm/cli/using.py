@@ -10,11 +10,13 @@ import typer
 from parsp_mm.cli.options import After, Device, Format, Metric, Model, Run, TaskKeys, Trust, app, resumable, task_from
 from parsp_mm.console import console, notice
 
+Limit = Annotated[int, typer.Option(min=1, help="The longest that an answer may be.")]
+
 
 @app.command("eval")
 def evaluate(
     folder: Run,
-    test: Annotated[str, typer.Option(metavar="FILE")],
+    test: Annotated[str, typer.Option(metavar="FILE", help="Rows with their answers.")],
     metric: Metric = None,
     layout: Format = None,
     assignments: TaskKeys = None,
@@ -37,11 +39,11 @@ def evaluate(
 @app.command()
 def ask(
     folder: Run,
-    prompt: str,
-    image: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
-    audio: Annotated[Path | None, typer.Option(exists=True, dir_okay=False)] = None,
+    prompt: Annotated[str, typer.Argument(help="What the user says.")],
+    image: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A picture to ask about.")] = None,
+    audio: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A clip to ask about.")] = None,
     request: Annotated[str, typer.Option(help="short-answer; or box or affordance, printed in pixels.")] = "",
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_new_tokens: Limit = 128,
     show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Also show all that the model reads.")] = False,
     after: After = None,
     model: Model = None,
@@ -69,7 +71,7 @@ def predict(
     folder: Run,
     rows: Annotated[str, typer.Option("--input", metavar="FILE", help="Rows, which need no answers.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, and go on from what it holds.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_new_tokens: Limit = 128,
     layout: Format = None,
     assignments: TaskKeys = None,
     after: After = None,
@@ -94,7 +96,7 @@ def predict(
 @app.command()
 def chat(
     folder: Run,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 512,
+    max_new_tokens: Limit = 512,
     after: After = None,
     model: Model = None,
     device: Device = "auto",

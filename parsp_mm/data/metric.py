@@ -11,6 +11,8 @@ from parsp_mm.data.media.boxes import Box
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
+    """What a model answered."""
+
     text: str = ""
     """The greedy answer."""
     loss: float = 0.0
@@ -35,13 +37,15 @@ class Metric(ABC):
     """Raise it when the same answer would get another score. A stored run then takes no new scores under it."""
 
     @abstractmethod
-    def score(self, example: Example, prediction: Prediction) -> float: ...
+    def score(self, example: Example, prediction: Prediction) -> float:
+        """Of one row."""
 
     def prepare(self, examples: Sequence[Example]) -> None:
         """Called with all the rows that are about to be scored, for a score that depends on the whole set."""
         return
 
     def weight(self, example: Example, prediction: Prediction) -> float:
+        """Of one row in the mean."""
         return 1.0
 
     def check(self, example: Example) -> None:

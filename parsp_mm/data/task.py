@@ -47,37 +47,51 @@ class Task:
     """Each split is a list of examples, or one or more paths; with `dataset`, names. Anchors are tasks too."""
 
     name: str
+    """What tables and commands call it."""
     train: Rows = None
+    """The rows to learn, or for an anchor to protect."""
     test: Rows = None
+    """The rows to score. A task without them is not scored."""
     metric: str = "accuracy"
+    """How an answer is scored."""
     validation: Rows = field(default=None, kw_only=True)
     """Rows for early stopping."""
     format: str | None = field(default=None, kw_only=True)
+    """A native layout. By default, the file's ending decides."""
     dataset: str | None = field(default=None, kw_only=True)
+    """A hub data set, whose splits `train` and `test` then name."""
     columns: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """For a field such as `prompt`, the column that holds it."""
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """For the format's reader."""
     ignore_columns: Sequence[str] = field(default=(), kw_only=True)
+    """Columns to leave out. `*` is all that `columns` does not name."""
     encoding: str | None = field(default=None, kw_only=True)
+    """Of a text file. By default it is detected."""
     reading: int = field(default=READING, kw_only=True)
     """The version of the readers' rules."""
     instruction: str = field(default="", kw_only=True)
-    """For rows that have none; likewise `choices`."""
+    """Stands before the prompt of rows that have none."""
     choices: Sequence[str] = field(default=(), kw_only=True)
+    """Listed in the prompt of rows that have none."""
     classes: str | Sequence[str] = field(default=(), kw_only=True)
     """Only rows with these answers; `3/10` is the third of ten equal groups of the sorted answers."""
     max_train_rows: int | None = field(default=None, kw_only=True)
+    """Takes a random sample, which is the same for every seed."""
     max_validation_rows: int | None = field(default=None, kw_only=True)
+    """The same for validation rows."""
     max_test_rows: int | None = field(default=None, kw_only=True)
+    """The same for test rows."""
     max_seconds: float | None = field(default=None, kw_only=True)
     """Rows with a longer clip are left out, and counted."""
     mirror: bool = field(default=False, kw_only=True)
-    """Also train on each picture's mirror image."""
+    """Also train on each picture's mirror image, with the words left and right swapped."""
     max_text_tokens: int | None = field(default=None, kw_only=True)
     """Limits each row's prompt, not counting instruction, choices or answer."""
     cut: Literal["middle", "end"] = field(default="middle", kw_only=True)
-    """What a prompt over its limit loses."""
+    """What a prompt over its limit loses: its `middle` or its `end`."""
     max_new_tokens: int | None = field(default=None, kw_only=True)
-    """Default: a few more than the longest test answer has."""
+    """For scoring. By default, a few more than the longest test answer has."""
     corrects: bool = field(default=False, kw_only=True)
     """Its rows overrule what the model learned or knew before."""
     find_boundaries: bool = field(default=False, kw_only=True)
@@ -85,8 +99,9 @@ class Task:
     stretch: tuple[int, int] | None = field(default=None, kw_only=True)
     """Only the train rows from the first to the last of these, counted from 1."""
     lr: float | None = field(default=None, kw_only=True)
-    """Replaces the run's for this task; likewise `epochs`."""
+    """Replaces the run's for this task."""
     epochs: int | None = field(default=None, kw_only=True)
+    """Replaces the run's for this task."""
 
     def __post_init__(self) -> None:
         require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")

@@ -54,10 +54,11 @@ class Method(ABC):
     """A method is a frozen dataclass whose fields are its config keys. It holds no state."""
 
     lr: float | None = None
-    """None: `reference_lr`, lowered for a larger model."""
+    """By default it falls with the model's size, by a power law. Only the small end has been tried."""
     replay: float = 0.0
-    """The share of each old task's training rows to keep and mix into later tasks."""
+    """The share of each task's training rows to store and mix into later tasks. Media must stay where they are."""
     optimiser: Optimiser = "adamw"
+    """Or `sgd`, without momentum."""
 
     reference_lr: ClassVar[float] = 1e-4
     lr_exponent: ClassVar[float] = 0.5

@@ -52,50 +52,62 @@ CORRECTING = 0.3
 @register_method("parsp")
 @dataclass(frozen=True, kw_only=True)
 class Parsp(Method):
-    """Keeps its promises by construction."""
+    """It has two projections. The keys from `sparsity` on are the hard one's, except for those that count rows and
+    positions, and `protect_anchors`.
+    """
 
     projection: Literal["auto", "damped", "hard"] = "auto"
-    """auto: damped for a model that is mostly taught text, unless a key of the hard projection is set."""
+    """`damped` or `hard`. `auto` is damped for a text model, unless a key of the hard projection is set."""
     layer_share: float = 0.33
-    """Of the layers, from the top, whose neurons the damped projection trains."""
+    """The share of the layers, from the top, that the damped projection trains."""
     directions: int = 128
-    """Of each layer's input, in which a task may learn."""
+    """How many directions of each layer's neurons a task may learn in."""
     stiffness: float = 100.0
-    """The price of a change on what is remembered, against the task's loss."""
+    """The price of a change on what is remembered. Raise it to keep more, and lower it to learn more."""
     margin: float = 8.0
+    """The lead, in nats, that each token of a short answer is trained to have."""
     max_disturbance: float = 0.1
+    """The bound that the audit checks."""
     allowance: float | None = 0.015
-    """The disturbance of general answers to which a small task's update is restrained."""
+    """The disturbance of general answers to which a small task's update is restrained. `null` turns that off."""
     experts: bool = True
     """Whether routed experts learn, in layers that have no other FFN."""
     sparsity: float | None = None
-    """The share of the layers' matrix entries that one task may change. None: 5%."""
+    """The share of the layers' matrix entries that one task may change. By default 0.05."""
     mask: Literal["attribution", "random"] = "attribution"
+    """Or `random`, the paper's ablation."""
     neurons: dict[str, list[int]] | None = None
-    """By layer. They are the region, in place of one that is found."""
+    """Lists of neurons by layer. They are the region, in place of one that is found."""
     attribution: Literal["screened", "exact"] = "screened"
+    """Or `exact`, which is far slower."""
     depth_cost: float = 0.0
-    """The share of the attribution score that a backward pass through all layers is worth."""
+    """Above 0, the region prefers upper layers, which train faster."""
     calibration_rows: int = 256
+    """How many rows decide what a task trains."""
     answer_positions: int = 1
     """How many of each answer's tokens attribution scores."""
     null_space: bool = True
+    """False leaves the mask alone, the paper's ablation."""
     protect_anchors: bool = True
+    """False protects no anchor, not even the default one."""
     memory: Literal["bounded", "dense"] = "bounded"
+    """Or `dense`, the whole covariance."""
     source: Source = "activations"
-    """What the protected subspace is built from."""
+    """What the protected directions are built from; or `gradients`, or `both`."""
     gradient_rows: int | None = 64
+    """How many rows those gradients are taken on."""
     memory_rows: int = 256
+    """How many rows of a task are remembered."""
     memory_positions: int | None = 1024
-    """None: every position of those rows."""
+    """How many of their positions. `null` is all of them."""
     rank: int = 128
-    """Directions protected."""
+    """How many directions of each input are protected."""
     kept_rank: int | None = None
-    """Directions remembered; None: twice `rank`, so that restricting them to columns has something to work with."""
+    """How many are remembered. By default twice `rank`, so that a few columns still have a basis."""
     max_protected_share: float = 0.5
-    """Of the width that a slice sees. The rest is left to learn with."""
+    """Caps the rank at this share of the width that a slice sees. The rest is left to learn with."""
     coverage_target: float | None = None
-    """Lets each input's rank grow until it covers this share of the old energy. None: the rank is fixed."""
+    """Lets each input's rank grow until it covers this share of the old energy."""
     memory_budget_gb: float = 4.0
     """How large the bounded memory may grow for that."""
 
@@ -301,12 +313,12 @@ class Parsp(Method):
 @register_method("parsp-paper")
 @dataclass(frozen=True, kw_only=True)
 class ParspAsPrinted(Parsp):
-    """Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
+    """The paper's Eq. 5 to the letter. It claims both promises and keeps neither, which the audit shows."""
 
     projection: Literal["hard"] = "hard"
     experts: Literal[False] = False
     mask_again: bool = False
-    """After the projection too, which leaves a little in the frozen columns that Adam makes full steps of."""
+    """Masks after the projection too, which leaves a little in frozen columns that Adam makes full steps of."""
 
     takes_quantised = takes_sharded = takes_encoders = False
 

@@ -1,8 +1,11 @@
-"""Multiply fp32 matrices on the CPU through oneDNN. Torch's default, MKL, runs at half the rate on AMD processors."""
+"""Multiply matrices on the CPU in fp32, through oneDNN.
+
+Torch's default, MKL, runs at half the rate on AMD processors. And a CPU without bf16 is ten times slower in it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,25 +21,31 @@ def large_linears(model: nn.Module) -> list[nn.Linear]:
     return [one for one in model.modules() if type(one) is nn.Linear and one.weight.numel() >= SMALLEST]
 
 
+@cache
+def has_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 @contextmanager
 def through_onednn(linears: Sequence[nn.Linear]) -> Iterator[None]:
     with ExitStack() as undo:
         for module in linears if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled else ():
-            if module.weight.is_cpu and module.weight.dtype == torch.float32 and "forward" not in vars(module):
+            is_served = module.weight.dtype == torch.float32 or not has_bfloat16()
+            if module.weight.is_cpu and is_served and "forward" not in vars(module):
                 override_forward(undo, module, partial(_forward, module))
         yield
 
 
 def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or not inputs.numel():
+    if (torch.is_autocast_enabled("cpu") and module.weight.dtype == torch.float32) or not inputs.numel():
         return nn.Linear.forward(module, inputs)
-    product: Tensor = _Product.apply(inputs, module.weight)
+    product: Tensor = _Product.apply(inputs.to(module.weight.dtype), module.weight)
     return product if module.bias is None else product + module.bias
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return product
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left.float(), right.float(), None, "none", [], "")
+    return product.to(left.dtype)
 
 
 class _Product(torch.autograd.Function):

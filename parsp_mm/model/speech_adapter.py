@@ -41,6 +41,8 @@ class Sounds(Part):
 
 
 class SpeechAdapter(MediaAdapter):
+    """For a model that takes clips."""
+
     parts: ClassVar[tuple[type[Part], ...]] = (Sounds,)
 
     @property

@@ -85,6 +85,8 @@ class Videos(Part):
 
 
 class VisionAdapter(MediaAdapter):
+    """For a model that takes pictures."""
+
     parts: ClassVar[tuple[type[Part], ...]] = (Pictures,)
     auto_class = "AutoModelForImageTextToText"
 

@@ -22,14 +22,19 @@ T = TypeVar("T")
 @dataclass(frozen=True, kw_only=True)
 class Join:
     encoder: str
+    """A speech encoder's checkpoint."""
     tasks: list[Any]
-    """What the projector trains on, all mixed."""
+    """Their train rows are mixed to train the projector. Validation rows stop early, and test rows are scored."""
     frames_per_token: int = 4
+    """Of the encoder's 50 a second."""
     pooling: Literal["stack", "peak"] = "stack"
-    """How a token's frames become one vector."""
+    """Or `peak`: each channel's largest value less its mean. It classifies long clips well, and cannot transcribe."""
     epochs: int = 3
+    """Of the projector's training."""
     batch_size: int = 8
+    """Clips in a step."""
     lr: float = 1e-3
+    """The projector's learning rate."""
     seed: int = 0
     """Apart from the run's, so that a grid's runs have one base model."""
     model: str = field(default="", init=False)
@@ -48,31 +53,47 @@ class Join:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     model: str
+    """A hub name, a folder, or an untrained network such as `untrained:small-alexnet`."""
     tasks: list[Any]
+    """What is learned, in order."""
     anchors: list[Any] = field(default_factory=list)
+    """Tasks that are protected and scored, and never trained."""
     task_defaults: dict[str, Any] = field(default_factory=dict)
     """Keys for every task that does not set them. Anchors do not take them."""
     revision: str | None = None
+    """A hub model's branch, tag or commit. The run records the commit."""
     adapter: str = "auto"
+    """Or a registered name, or `my_file.py:MyAdapter`, which runs that file."""
     method: dict[str, Any] = field(default_factory=dict)
+    """A method's name, or its keys."""
     training: dict[str, Any] = field(default_factory=dict)
+    """The keys of the training loop."""
     seed: int = 0
+    """Of everything random in the run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`float32` or `bfloat16`. `auto` is the first on CPUs, and the second on GPUs that have it."""
     quantization: Literal["nf4"] | None = None
+    """`nf4` holds the base in four bits, through bitsandbytes."""
     device: str = "auto"
+    """Such as `cpu` or `cuda:1`. `spread` divides the layers among all GPUs."""
     system: str | None = None
+    """A system prompt for rows that have none."""
     max_tokens: int | None = None
+    """For a whole row: 2048 unless it is set, and at most the model's context."""
     processor: dict[str, Any] = field(default_factory=dict)
+    """Options for the `from_pretrained` of the tokenizer or processor."""
     chat_template: str | None = None
-    """A file; once the config is parsed, its text."""
+    """A file with a template to use in place of the model's."""
     template_options: dict[str, Any] = field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`."""
     join: Any = None
-    """Makes `model` listen."""
+    """Puts a speech encoder before `model`."""
     zero_shot: bool = True
+    """Whether every task is scored before any training."""
     scoring: Scoring = "all"
-    """After the last task everything is scored, which with each task's own score is all that AP and FP need."""
+    """`ends` scores a task only when it is learned and after the last one. `minimal` treats anchors so too."""
     notes: str | None = None
-    """Printed under the closing table."""
+    """Printed under the closing table. `{out}` stands for the run folder."""
     given: Any = field(default=(), repr=False)
     """The dotted keys of `method` and `training` that were set, not left to their defaults."""
 

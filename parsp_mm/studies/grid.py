@@ -28,11 +28,13 @@ SHARED = "shared"
 @dataclass(frozen=True, kw_only=True)
 class Grid:
     methods: list[Any] = field(default_factory=list)
-    """Each a name, or a method's keys with an optional `label`."""
+    """Each is a name, or a method's keys with an optional `label`. It replaces `method` as a whole."""
     settings: dict[str, list[Any]] = field(default_factory=dict)
-    """Dotted key -> the values to try."""
+    """For each dotted key, the values to try."""
     orders: dict[str, list[str]] = field(default_factory=dict)
+    """Lists of task names, each under a name of its own."""
     seeds: list[int] = field(default_factory=list)
+    """Every combination runs with each of them."""
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Learner:
         trust_code: bool = False,
         after: str | None = None,
     ) -> "Learner":
-        """Open a stored run. `model` says where the base model is, if it has moved."""
+        """Open a stored run. `model` says where the base model is, if it has moved, and `after` names a task."""
         return cls._of(Course.open(folder, model, device, trust_code, after))
 
     @classmethod
@@ -102,10 +102,12 @@ class Learner:
 
     @property
     def model(self) -> Any:
+        """The transformers model, with all that it has learned."""
         return self._course.backbone.model
 
     @property
     def processor(self) -> Any:
+        """Its tokenizer or processor."""
         return self._course.backbone.processor
 
     @property
@@ -182,6 +184,7 @@ class Learner:
             yield
 
     def ask(self, prompt: str | Example, *, max_new_tokens: int = 128) -> str:
+        """The greedy answer."""
         return self.predict(prompt, max_new_tokens=max_new_tokens).text.strip()
 
     def predict(self, prompt: str | Example, *, max_new_tokens: int = 128) -> Prediction:

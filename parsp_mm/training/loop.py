@@ -41,18 +41,23 @@ Objective = Callable[[Backbone, Batch], Tensor]
 @dataclass(frozen=True, kw_only=True)
 class Training:
     epochs: int | None = None
-    """None: three, or as many more as a small task needs for the method's least number of steps."""
+    """By default three, or under the damped projection as many as make 24 steps."""
     batch_size: int = 8
+    """Rows in a pass."""
     gradient_accumulation: int = 1
+    """Passes in a step."""
     gradient_checkpointing: bool = False
+    """Saves memory by computing activations twice."""
     warmup: float = 0.1
-    """The share of steps over which the rate rises."""
+    """The share of steps over which the rate rises. It then falls linearly."""
     weight_decay: float = 0.0
+    """It has no effect under the damped projection, which has its own penalty."""
     max_grad_norm: float = 1.0
+    """It has no effect under the damped projection, whose steps have one length."""
     dropout: bool = True
     """False: the model's dropout layers stay off, which a short schedule learns faster without."""
     patience: int = 1
-    """Epochs without a lower validation loss before training stops."""
+    """Epochs without a lower validation loss before training stops. The best epoch is kept."""
     rows_per_medium: int = 1
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     looking_weight: float = 1.0
@@ -66,6 +71,7 @@ class Training:
     drift_budget: float | None = None
     """A task's update is scaled down until the run's drift is within it."""
     log_with: Literal["tensorboard", "wandb"] | None = None
+    """`tensorboard`, which writes to `logs/` in the run folder, or `wandb`. Install it yourself."""
 
     def __post_init__(self) -> None:
         require_positive(

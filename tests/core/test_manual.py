@@ -1,18 +1,20 @@
-"""The manual's examples run, and its reference names every key."""
+"""The manual's examples run, and its reference is up to date."""
 
 import json
 import re
-from dataclasses import fields
+import runpy
+import shlex
 from pathlib import Path
+
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
 
 import tiny
 import tiny_media
-from parsp_mm import Task, check_adapter, registry
-from parsp_mm.eval.probe import Probe, plan_probe
+from parsp_mm import Learner, check_adapter, registry
+from parsp_mm.eval.probe import plan_probe
 from parsp_mm.store.audit import audit_run
-from parsp_mm.studies.config import Config, Join
-from parsp_mm.studies.grid import Grid, plan_runs
-from parsp_mm.training.loop import Training
+from parsp_mm.studies.grid import plan_runs
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -58,7 +60,7 @@ def test_the_config_examples_are_valid(tmp_path):
 
 
 def test_the_vision_and_speech_examples_are_valid(tmp_path, monkeypatch):
-    (vision,), (speech, probe) = blocks("vision.md", "yaml"), blocks("speech.md", "yaml")
+    (vision,), (speech,), (probe,) = (blocks(f"{page}.md", "yaml") for page in ("vision", "speech", "probe"))
     for name, text in (
         ("vision", vision),
         ("speech", speech),
@@ -73,12 +75,36 @@ def test_the_vision_and_speech_examples_are_valid(tmp_path, monkeypatch):
     assert len(check_adapter(tiny_media.model("smolvlm"), tiny_media.processor("smolvlm"), adapter="smolvlm-fine")) == 9
 
 
-def test_the_reference_names_every_key():
-    reference = "".join((DOCS / f"{page}.md").read_text() for page in ("config", "speech", "classifiers"))
-    keys = {
-        key.name
-        for kind in (Config, Task, Training, Grid, Join, Probe, *registry.methods.entries().values())
-        for key in fields(kind)
-        if key.repr
-    }
-    assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", reference)] == []
+def test_the_first_pages_lead_from_a_chat_file_to_an_adapter_and_a_probe(
+    parsp, model_folder, tmp_path, monkeypatch, no_figures
+):
+    monkeypatch.chdir(tmp_path)
+    Path("support.jsonl").write_text(
+        "".join(blocks("teach.md", "json")[0].replace("order", f"order {n}") for n in range(10))
+    )
+    Path("refunds.csv").write_text(blocks("data.md", "csv")[0])
+    lines = (
+        blocks("teach.md", "sh")[0] + blocks("life.md", "sh")[0].splitlines()[0] + "\n" + blocks("probe.md", "sh")[0]
+    )
+    for line in lines.splitlines():
+        _, *arguments = shlex.split(line, comments=True)
+        outcome = parsp(*arguments, *(["--set", f"model={model_folder}"] if arguments[0] == "run" else []))
+        assert outcome.status == 0, outcome.err
+    exec(blocks("serving.md", "python")[0], served := {})
+    assert served["reply"].strip() == Learner.load("runs/mine", after="support").ask(
+        "Where is my order?", max_new_tokens=32
+    )
+    exec(blocks("probe.md", "python")[0], probed := {})
+    assert probed["task"] in ("support", "refunds")
+
+
+def test_the_reference_is_that_of_the_code():
+    pages = runpy.run_path(str(DOCS / "reference/generate.py"))["pages"]()
+    assert {name: (DOCS / "reference" / name).read_text("utf-8") for name in pages} == pages, "run `make site`"
+
+
+def test_the_site_builds_with_no_warning_and_the_readme_links_into_it(tmp_path):
+    build(load_config(str(DOCS.with_name("mkdocs.yml")), site_dir=str(tmp_path), strict=True))
+    for page, anchor in re.findall(r"\(docs/(\w+)\.md#?([\w-]*)\)", DOCS.with_name("README.md").read_text()):
+        text = (tmp_path / page.removesuffix("index") / "index.html").read_text()
+        assert not anchor or f'id="{anchor}"' in text

@@ -34,15 +34,18 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 @register_method("data")
 @dataclass(frozen=True, kw_only=True)
 class Data(Method):
-    """The branches go on training from task to task. Each task adds components that weigh them; old ones are frozen."""
+    """DATA (Liao et al. 2025): two branches on every matrix, weighed by components that each task adds."""
 
     form: Literal["authors", "simple"] = "authors"
+    """Or `simple`, the form of runs stored in formats 1 to 3."""
     low_rank: int | None = None
-    """None, here and below: the form's own."""
+    """Of the first branch: 4, or in the simple form 2."""
     high_rank: int | None = None
+    """Of the second: 16, or 8."""
     components: int | None = None
-    """Added by each task."""
+    """Added by each task: 8, or 2."""
     orthogonality: float | None = None
+    """The weight of the penalty on their overlap: 1, or 0.1."""
 
     reference_lr = 1e-3
     lr_exponent = 0.4

@@ -21,10 +21,14 @@ SHARPNESS = 10
 @register_method("fs-dgpm")
 @dataclass(frozen=True, kw_only=True)
 class FsDgpm(Gpm):
+    """FS-DGPM (Deng et al. 2021): it seeks flat minima, and learns each direction's strength on replayed rows."""
+
     buffer_rows: int = 1000
+    """How many old rows are kept."""
     uphill_lr: float = 0.001
     """Of the step that seeks the sharpest point inside the old directions."""
     strength_lr: float = 0.01
+    """The rate at which the strengths learn."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

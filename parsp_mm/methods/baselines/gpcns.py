@@ -18,6 +18,8 @@ from parsp_mm.registry import register_method
 @register_method("gpcns")
 @dataclass(frozen=True, kw_only=True)
 class Gpcns(Thresholded):
+    """It protects the span of earlier tasks' gradients."""
+
     alpha: float | None = 5.0
     """None: no scaling, so the projector is hard."""
     gradient_rows: int | None = 64
@@ -76,6 +78,8 @@ class Merger(Gpcns):
 @register_method("gpm+gpcns")
 @dataclass(frozen=True, kw_only=True)
 class GpmWithGpcns(Merger):
+    """The merger of both, by Algorithm 1 of the GPCNS supplement."""
+
     def _merge(self, state: Mapping[str, Tensor], seen: Seen, directions: Tensor) -> tuple[State, Tensor]:
         features = self.extended(state.get("features"), seen)
         return {"features": features}, folded(directions, features)
@@ -94,6 +98,8 @@ class SgpWithGpcns(Merger):
 @register_method("trgp+gpcns")
 @dataclass(frozen=True, kw_only=True)
 class TrgpWithGpcns(Trusting, GpmWithGpcns):
+    """The merger of both. Like `trgp`, it needs the task id."""
+
     alpha: float | None = 1.5
 
     cut_power = 2

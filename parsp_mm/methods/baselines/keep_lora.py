@@ -22,16 +22,18 @@ from parsp_mm.registry import register_method
 @register_method("keep-lora")
 @dataclass(frozen=True, kw_only=True)
 class KeepLora(Gpm):
-    """The input side is the strongest part of the task's first gradient outside those directions."""
+    """KeepLoRA: a LoRA whose input side is the task's first gradient, outside what weights and old tasks use."""
 
     optimiser: Optimiser = "adamw"
     rank: int = 16
+    """Of each task's update."""
     weight_threshold: float = 0.5
     """The share of a matrix's squared singular values whose directions are left alone."""
     threshold: float = 0.9
     threshold_step: float = 0.0
     memory_positions: int | None = 512
     gradient_rows: int = 32
+    """How many rows that gradient is taken on."""
 
     reference_lr = 3e-3
     lr_exponent = 0.4

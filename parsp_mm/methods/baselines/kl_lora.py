@@ -19,10 +19,14 @@ from parsp_mm.registry import register_method
 @register_method("kl-lora")
 @dataclass(frozen=True, kw_only=True)
 class KlLora(Lora):
+    """Merged LoRA with a KL loss on conversations that the model writes before each task."""
+
     samples: int = 48
     """Conversations written before each task."""
     samples_per_step: int = 2
+    """How many of them each step sees."""
     kl_weight: float = 1.0
+    """Of that loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,11 +22,14 @@ def low_rank_weights(backbone: Backbone, rank: int) -> int:
 @register_method("lora")
 @dataclass(frozen=True, kw_only=True)
 class Lora(Method):
-    """On every FFN and attention matrix of the decoder."""
+    """A fresh peft LoRA on every FFN and attention matrix, merged after each task."""
 
     rank: int = 8
+    """As in peft."""
     alpha: float = 16.0
+    """As in peft."""
     dropout: float = 0.0
+    """As in peft."""
 
     reference_lr = 1e-3
     lr_exponent = 0.4
@@ -53,6 +56,7 @@ class WiseFt(Lora):
     """Wortsman et al. 2022: only a share of each task's update is merged."""
 
     share: float = 0.5
+    """Of the update."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

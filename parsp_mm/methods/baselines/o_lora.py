@@ -22,12 +22,16 @@ QUERY_AND_VALUE = ("attn_in.0", "attn_in.2")
 @register_method("o-lora")
 @dataclass(frozen=True, kw_only=True)
 class OrthogonalLora(Lora):
+    """O-LoRA (Wang et al. 2023), which penalises overlap with earlier tasks' input directions."""
+
     form: Literal["authors", "simple"] = "authors"
     """authors: on queries and values, with dropout on earlier tasks' pairs too. simple: on every matrix."""
     alpha: float = 32.0
     dropout: float = 0.1
     orthogonality: float = 0.5
+    """The weight of that penalty."""
     norm_penalty: float = 0.0
+    """The weight of one on the new pair's norm."""
 
     fixed_keys = ("form",)
 

@@ -25,7 +25,9 @@ class Projection(Method):
 
     optimiser: Optimiser = "sgd"
     memory_rows: int = 125
+    """How many rows of a task are remembered."""
     memory_positions: int | None = 4096
+    """How many of their positions or patches."""
 
     reference_lr = 0.05
     uses_inputs: ClassVar[bool] = True
@@ -105,6 +107,7 @@ class Sgp(Thresholded):
     """Scaled gradient projection (Saha and Roy 2023): GPM's directions, each as strong as tasks have used it."""
 
     alpha: float = 5.0
+    """The higher, the nearer every strength is to 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,6 +26,7 @@ class ReservoirReplay(Full):
     """Chaudhry et al. 2019: each step also trains on a batch from a reservoir of old rows."""
 
     buffer_rows: int = 2000
+    """The size of the reservoir."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -77,6 +77,8 @@ class Trusting(Thresholded):
 @register_method("trgp")
 @dataclass(frozen=True, kw_only=True)
 class Trgp(Trusting, Gpm):
+    """As `gpm`, and a task may rescale what two related tasks use. It needs the task id, and has no export."""
+
     def absorb(self, state: Mapping[str, Tensor], seen: Seen) -> State:
         absorbed = super().absorb(state, seen)
         return absorbed | self.own_directions(state, absorbed["basis"], seen)
