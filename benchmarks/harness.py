@@ -31,7 +31,7 @@ TEXT_TOKENS = 40
 
 
 def data(name: str) -> Path:
-    require("PARSP_DATA" in os.environ, f"this benchmark reads {name} under PARSP_DATA (docs/data.md)")
+    require("PARSP_DATA" in os.environ, f"this benchmark reads {name} under PARSP_DATA (docs/benchmarks.md)")
     return Path(os.environ["PARSP_DATA"]) / name
 
 

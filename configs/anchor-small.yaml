@@ -1,4 +1,4 @@
-# The cognitive-anchor study, sized for two CPU cores. anchor-rates chose the rates. docs/data.md lists the data.
+# The cognitive-anchor study, sized for two CPU cores. anchor-rates chose the rates. docs/benchmarks.md lists the data.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 training: {epochs: 1, rows_per_medium: 16}
 

@@ -1,4 +1,4 @@
-# 10-split CIFAR-100 on a tenth of its pictures, sized for two CPU cores. docs/classifiers.md describes the files.
+# 10-split CIFAR-100 on a tenth of its pictures, sized for two CPU cores. docs/benchmarks.md describes the files.
 model: untrained:small-alexnet
 method: {name: sgp+gpcns, threshold: 0.9}
 training: {epochs: 5, batch_size: 32, max_grad_norm: 5, dropout: false}

@@ -1,4 +1,4 @@
-# Standard CL, order 1, sized for two CPU cores. docs/data.md says where to get the data.
+# Standard CL, order 1, sized for two CPU cores. docs/benchmarks.md says where to get the data.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 method: {name: parsp, projection: hard}
 training: {epochs: 1}

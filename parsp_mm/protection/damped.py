@@ -3,6 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +50,10 @@ class DampedLayer(ConstrainedLayer):
         """The squared change on all that is remembered."""
         return (self.free.square() * self.old_shares).sum() * self._unit**2
 
+    def slope(self) -> Tensor:
+        """Of the cost."""
+        return 2 * self.free.detach() * self.old_shares * self._unit**2
+
     def delta(self) -> Delta:
         free, vectors = self.free.detach().cpu(), self.vectors.cpu()
         if not free.isfinite().all():
@@ -92,6 +98,13 @@ class DampedUpdate(ConstrainedUpdate):
 
     def penalty(self) -> Tensor:
         return self._stiffness * summed(layer.cost() for layer in self.layers)
+
+    def penalise_gradients(self, undo: ExitStack) -> None:
+        def penalised(layer: DampedLayer, gradient: Tensor) -> Tensor:
+            return gradient + self._stiffness * layer.slope()
+
+        for layer in self.layers:
+            undo.enter_context(layer.free.register_hook(partial(penalised, layer)))
 
     def optimiser(self, parameters: Sequence[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         return EvenSteps(parameters, {"lr": lr})

@@ -6,18 +6,20 @@ from itertools import takewhile
 from statistics import fmean
 
 import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 
-ROWS, ALTERNATIVES = 12, 4
+ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
 # A token is the subject of an answer's rows if all of them have it, and the model does not see it coming.
 FEWEST_ROWS, MOST_CHANCE = 3, 0.2
 
 
 @torch.no_grad()
 def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
-    """The rows' prompts, with a token of their subject replaced by others that the model finds likely there."""
+    """The rows' prompts, with a token of their subject replaced by like ones that the model finds likely there."""
     prompts = [row.prompt for row in rows]
     start, end = max(1, _common(prompts)), _common([prompt[::-1] for prompt in prompts])
     found = []
@@ -29,15 +31,20 @@ def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
             with backbone.batch(list(places)) as batch:
                 chances = backbone.logits(batch.inputs, batch.locate([[at - 1] for at in places.values()])).softmax(1)
             if fmean(chances[:, token].tolist()) < MOST_CHANCE:
-                likely = [
-                    one
-                    for one in chances.log().mean(dim=0).topk(4 * ALTERNATIVES).indices.tolist()
-                    if one not in counts
-                ]
+                likely = [one for one in _stand_ins(backbone, token, chances) if one not in counts]
                 for number, (row, at) in enumerate(places.items()):
                     others = likely[number % 4 :: 4]
                     found += [Encoded.of((*row.prompt[:at], one, *row.prompt[at + 1 :]), answer[:1]) for one in others]
     return found
+
+
+def _stand_ins(backbone: Backbone, token: int, chances: Tensor) -> list[int]:
+    """The nearest ones matter most, since they are hardest to tell from the subject. A respelling is left out."""
+    likely = chances.log().mean(dim=0).topk(min(CANDIDATES, chances.shape[1])).indices.tolist()
+    words = {one: backbone.prompter.decode([one]).strip().lower() for one in (token, *likely)}
+    others, table = [one for one in likely if words[one] != words[token]], backbone.model.get_input_embeddings().weight
+    likeness = cosine_similarity(table[others].float(), table[token].float()[None])
+    return [others[at] for at in likeness.argsort(descending=True)[: 4 * ALTERNATIVES].tolist()]
 
 
 def _common(prompts: Sequence[Sequence[int]]) -> int:

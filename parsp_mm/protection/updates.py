@@ -54,6 +54,9 @@ class Update(ABC):
         """Added to each step's loss."""
         return 0.0
 
+    def penalise_gradients(self, undo: ExitStack) -> None:  # noqa: B027
+        """For a trainer whose loss we cannot add to."""
+
 
 def summed(scalars: Iterable[Tensor]) -> Tensor:
     """They may lie on different devices."""

@@ -147,7 +147,8 @@ class Learner:
         try:
             with self._course.backbone.exactly():
                 self._reference = frozen_twin(self.model)
-                with Session(self._course, _as_task(task)), as_default_reference(self._reference):
+                with Session(self._course, _as_task(task)) as session, as_default_reference(self._reference):
+                    session.hand_over()
                     yield self.model
         finally:
             self._reference = None

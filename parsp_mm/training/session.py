@@ -121,6 +121,10 @@ class Session:
         if not (task.epochs or settings.epochs or any(row.is_document for row in task.rows("train"))):
             self.update.restrain()
 
+    def hand_over(self) -> None:
+        """To a trainer of the user's."""
+        self.update.penalise_gradients(self._undo)
+
     def discard(self) -> None:
         self._undo.close()
 
