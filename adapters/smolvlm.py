@@ -1,6 +1,7 @@
 import math
 
 from parsp_mm import VisionAdapter, register_adapter
+from parsp_mm.data.media.boxes import BOX_IN_HALVES
 
 
 @register_adapter("idefics3", "smolvlm")
@@ -15,3 +16,10 @@ class SmolVlm(VisionAdapter):
     def grid(self, placeholders: int) -> tuple[int, int] | None:
         side = math.isqrt(placeholders)
         return (side, side) if placeholders == self.processor.image_seq_len == side**2 else None
+
+
+@register_adapter("smolvlm-halves")
+class SmolVlmInHalves(SmolVlm):
+    """Writes a box from coarse to fine."""
+
+    grounding = BOX_IN_HALVES

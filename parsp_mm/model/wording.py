@@ -1,16 +1,16 @@
 """A model that was taught to answer in certain words must go on being asked, and read, in those."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from parsp_mm.console import notice
-from parsp_mm.data.media.boxes import Convention, Halves
+from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, Centred, Convention, Halves
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 
 FIELDS = ("short_answer", "answer_opening", "answer_closing", "grounding", "affordance")
-CONVENTIONS = {kind.__name__: kind for kind in (Convention, Halves)}
+CONVENTIONS = {kind.__name__: kind for kind in (Convention, Halves, Centred)}
 
 
 def wording_of(backbone: Backbone) -> dict[str, Any]:
@@ -23,8 +23,8 @@ def wording_of(backbone: Backbone) -> dict[str, Any]:
 
 def keep_wording(backbone: Backbone, recorded: Mapping[str, Any]) -> None:
     # The formats that recorded no wording wrote the cells that cover a box.
-    if not recorded and isinstance(box := getattr(backbone.adapter, "grounding", None), Halves):
-        vars(backbone.adapter)["grounding"] = replace(box, nearest=False)
+    if not recorded and getattr(backbone.adapter, "grounding", None) is DEFAULT_BOX:
+        vars(backbone.adapter)["grounding"] = BOX_IN_HALVES
     for name, declared in wording_of(backbone).items():
         if (value := recorded.get(name, declared)) == declared:
             continue

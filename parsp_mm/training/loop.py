@@ -27,7 +27,7 @@ from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
-from parsp_mm.training.looking import looking_loss, watch
+from parsp_mm.training.looking import has_digits, looking_loss, spread_losses, watch
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
@@ -109,7 +109,10 @@ def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: 
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
     owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
     is_watched = looking > 0 and watch(backbone, batch)
-    losses = target_losses(backbone, batch, torch.tensor(owed).float() if margin else None)
+    if looking > 0 and has_digits(backbone, batch):
+        losses = spread_losses(backbone, batch)
+    else:
+        losses = target_losses(backbone, batch, torch.tensor(owed).float() if margin else None)
     loss = (losses * sent(batch.weights, losses.device)).sum()
     return loss + looking * looking_loss(backbone, batch) if is_watched else loss
 

@@ -10,9 +10,10 @@ from PIL import Image
 
 import tiny_media
 from parsp_mm import Convention, Example, VisionAdapter, registry
-from parsp_mm.data.media.boxes import Halves, centre
+from parsp_mm.data.media.boxes import Centred, Halves, centre
 from parsp_mm.data.media.images import image_file
 from parsp_mm.model.loading import load_skeleton
+from parsp_mm.model.wording import keep_wording
 
 NAMES = [name for name, adapter in registry.adapters.entries().items() if issubclass(adapter, VisionAdapter)]
 SIZE = (640, 300)
@@ -39,6 +40,8 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
     units = {"pixels": SIZE, "resized": fitted.seen_size(SIZE)}.get(convention.scale, (convention.scale,) * 2)
     if isinstance(convention, Halves):
         convention, units = replace(convention, cells=True), (8, 8)
+    if isinstance(convention, Centred):
+        convention, units = replace(convention, cells=True), (13, 13)
     # Half a unit, except that a box has at least one whole cell.
     allowed = [side / count * (1 if convention.cells else 0.5) + 1e-6 for side, count in zip(SIZE, units, strict=True)]
     expected = centre(box) * 2 if convention.is_point else box
@@ -50,7 +53,8 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
 @pytest.mark.parametrize(
     ("name", "kind", "written"),
     [
-        ("idefics3", "box", "left tall 1112"),
+        ("idefics3", "box", "box 3546"),
+        ("smolvlm-halves", "box", "left tall 1112"),
         ("llava", "affordance", "left bottom 3000"),
         ("qwen2_vl", "box", "<|box_start|>(100,200),(500,800)<|box_end|>"),
         ("qwen2_5_vl", "box", '{"bbox_2d": [11, 11, 56, 45], "label": "it"}'),
@@ -77,14 +81,15 @@ def test_resized_pixels_are_those_of_the_processors_grid(picture, tmp_path, opti
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("idefics3", text) for text in ("", "Yes.", "1247", "left tall 112", "left tall 11200", "left top 2000")]
+    [("idefics3", text) for text in ("", "box 124", "box 12345")]
+    + [("llava-halves", text) for text in ("", "Yes.", "1247", "left tall 112", "left tall 11200", "left top 2000")]
     + [("qwen3_vl", text) for text in ("[1, 2, 3]", "[500, 2, 3, 4]", "bbox_2d: none", "[1, 2, 3, 4")],
 )
 def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
     assert adapter(name).read(Example("it", image=picture, request="box"), text).box is None
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", ["idefics3", "llava-halves", "qwen2_vl", "qwen2_5_vl"])
 @given(st.text("0123456789[](),.- e\n٣", max_size=30) | st.from_regex(r"(left|wide|right) (top|tall) [0-3]{4}"))
 def test_whatever_is_read_lies_in_the_picture(picture, name, text):
     box = adapter(name).read(Example("it", image=picture, request="box"), text).box
@@ -95,3 +100,8 @@ def test_a_plain_grid_of_cells():
     grid, size = Convention(prompt="<phrase>", numbers="#,#,#,#", scale=100, cells=True), (200, 400)
     assert grid.write((10, 20, 200, 22), "it", size, size) == "05,05,99,05"
     assert grid.read("at 05, 05, 99, 05.", size, size) == pytest.approx((10, 20, 200, 24))
+
+
+def test_a_run_that_recorded_no_wording_goes_on_in_halves(picture):
+    keep_wording(fitted := tiny_media.adapter("idefics3"), {})
+    assert fitted.worded(Example("it", image=picture, box=(64, 60, 320, 240), request="box")).answer == "left tall 1112"

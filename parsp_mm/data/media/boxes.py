@@ -4,7 +4,6 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Literal
 
 Box = tuple[float, float, float, float]
@@ -109,16 +108,11 @@ class Halves(Convention):
 
     numbers: str = "####"
     levels: int = 3
-    nearest: bool = False
-    """True: each edge goes to the nearest line between cells, which fits closer than the cells that cover the box."""
 
     def write(self, box: Box, phrase: str, size: Size, seen: Size) -> str:
         count, box = 2**self.levels, (*centre(box), *centre(box)) if self.is_point else box
         x1, y1, x2, y2 = (value * count / size[at % 2] for at, value in enumerate(box))
-        edges = [(x1, x2), (y1, y2)]
-        if self.nearest:
-            edges = [(first, last + 1) for first, last in starmap(_cells, edges)]
-        spans = [_covering_cells(start, end, count) for start, end in edges]
+        spans = [_covering_cells(x1, x2, count), _covering_cells(y1, y2, count)]
         across, down, *finer = (
             2 * (first >> shift & 1) + (last >> shift & 1)
             for shift in reversed(range(self.levels))
@@ -149,7 +143,33 @@ def _covering_cells(start: float, end: float, count: int) -> tuple[int, int]:
     return first, min(max(math.ceil(end) - 1, first), count - 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Centred(Convention):
+    """A box as four digits: the tenths in which its centre lies, across and down, and those of its width and height.
+
+    Each digit rises steadily with one quantity, so a near miss is a near box, and an unsure model gives the usual one.
+    """
+
+    numbers: str = "####"
+    answer: str = "box <numbers>"
+
+    def write(self, box: Box, phrase: str, size: Size, seen: Size) -> str:
+        values = (*centre(box), box[2] - box[0], box[3] - box[1])
+        digits = (min(9, max(0, math.floor(10 * value / size[at % 2]))) for at, value in enumerate(values))
+        return self.answer.replace("<numbers>", "".join(map(str, digits)))
+
+    def read(self, text: str, size: Size, seen: Size) -> Box | None:
+        if (found := re.search(r"(?<![0-9])[0-9]{4}(?![0-9])", text)) is None:
+            return None
+        x, y, width, height = ((int(digit) + 0.5) / 10 for digit in found[0])
+        edges = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        x1, y1, x2, y2 = (min(max(edge, 0), 1) * size[at % 2] for at, edge in enumerate(edges))
+        return x1, y1, x2, y2
+
+
 # For models without a convention of their own.
-DEFAULT_BOX = Halves(prompt="Locate: <phrase>", nearest=True)
+DEFAULT_BOX = Centred(prompt="Locate: <phrase>")
+# What runs in formats 1 to 3 were taught.
+BOX_IN_HALVES = Halves(prompt="Locate: <phrase>")
 # Not bare digits, which leak into a model's answers to counting questions.
 DEFAULT_POINT = Halves(prompt="Point to the part to use: <phrase>", numbers="##")

@@ -63,9 +63,11 @@ def test_the_loss_in_chunks_is_the_whole_loss(family, monkeypatch):
     torch.testing.assert_close(loss_and_gradient(backbone, rows, plain=False), expected, atol=1e-4, rtol=1e-3)
 
 
-def test_the_faster_product_is_a_linear_layer_forwards_and_backwards():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_the_faster_product_is_a_linear_layer_forwards_and_backwards(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("parsp_mm.model.products.has_bfloat16", lambda: False)
     torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(256, 300), torch.randn(2, 7, 256, requires_grad=True)
+    layer, inputs = torch.nn.Linear(256, 300, dtype=dtype), torch.randn(2, 7, 256, dtype=dtype, requires_grad=True)
 
     def run():
         outputs = layer(inputs)
@@ -74,5 +76,5 @@ def test_the_faster_product_is_a_linear_layer_forwards_and_backwards():
     with through_onednn(large_linears(layer)):
         assert ("forward" in vars(layer)) == torch.backends.mkldnn.is_available()
         found = run()
-    torch.testing.assert_close(found, run(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found, run(), atol=tolerance, rtol=tolerance)
     assert "forward" not in vars(layer)

@@ -1,11 +1,14 @@
 """The loss that teaches heads where to look."""
 
+import math
+
 import pytest
 import torch
 
 import tiny_media
 from parsp_mm import Example, Learner, Task
 from parsp_mm.protection.region import looking_heads, region_size
+from parsp_mm.training.looking import spread_losses
 from parsp_mm.training.loop import answer_loss
 
 
@@ -20,7 +23,7 @@ def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
     rows = list(map(backbone.encode, boxed(tmp_path)))
     assert [row.focus for row in rows] == [(0.25, 0.75, 0, 0), (0, 0, 1, 0)]
     with torch.no_grad(), backbone.batch(rows) as batch:
-        found = answer_loss(backbone, batch, looking=2.0) - answer_loss(backbone, batch)
+        found = answer_loss(backbone, batch, looking=3.0) - answer_loss(backbone, batch, looking=1.0)
 
     backbone.model.set_attn_implementation("eager")
     expected, chosen = 0.0, looking_heads(backbone)
@@ -45,3 +48,20 @@ def test_those_heads_join_the_region_within_its_size(tmp_path):
     backbone, region = learner._course.backbone, learner._course.record.tasks[0].region
     assert all(set(heads) <= set(region[block.key]) for block, heads in looking_heads(backbone).items())
     assert region_size(backbone, region) <= 0.4 * backbone.size
+
+
+def test_a_digit_of_a_box_is_trained_towards_a_bell_curve(tmp_path):
+    backbone = tiny_media.adapter("idefics3")
+    rows = [backbone.encode(boxed(tmp_path)[0]), backbone.encode(Example("how many", "7"))]
+    with torch.no_grad(), backbone.batch(rows) as batch:
+        found, chances = (
+            spread_losses(backbone, batch),
+            backbone.logits(batch.inputs, batch.answer_positions).log_softmax(1),
+        )
+    digits, expected = [backbone.prompter.tokens(str(digit))[0] for digit in range(10)], []
+    for at, target in enumerate(rows[0].targets + rows[1].targets):
+        shares = {target: 1}
+        if target in digits and at < len(rows[0].targets):
+            shares = {one: math.exp(-((digits.index(target) - value) ** 2) / 0.98) for value, one in enumerate(digits)}
+        expected.append(-sum(share * float(chances[at, one]) for one, share in shares.items()) / sum(shares.values()))
+    assert found.tolist() == pytest.approx(expected, rel=1e-4)

@@ -9,6 +9,7 @@ from parsp_mm.protection import drift, moments
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.moments import Moments, kinds_of_positions, observe, upper_blocks
 from parsp_mm.store.audit import audit_run
+from parsp_mm.training.session import Session
 
 
 def remembered(backbone, rows):
@@ -107,3 +108,15 @@ def test_a_small_task_is_restrained_to_its_allowance_unless_the_user_sets_its_ep
 
     assert general() == pytest.approx(0.01, rel=0.03)
     assert general(epochs=12) > 0.02
+
+
+def test_another_trainers_gradients_carry_the_penalty():
+    with Session(tiny.learner(method={})._course, tiny.task("colours")) as session:
+        for parameter in session.parameters:
+            torch.nn.init.normal_(parameter, std=0.01)
+        expected = torch.autograd.grad(session.update.penalty(), session.parameters)
+        session.hand_over()
+        sum(0 * parameter.sum() for parameter in session.parameters).backward()
+        torch.testing.assert_close(
+            [parameter.grad for parameter in session.parameters], list(expected), atol=0, rtol=1e-4
+        )

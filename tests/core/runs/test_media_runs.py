@@ -78,7 +78,7 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
         return_tensors="pt",
     )
     answer = model.generate(**inputs, max_new_tokens=19)[0, inputs["input_ids"].shape[1] :]
-    assert processor.decode(answer, skip_special_tokens=True) == "left tall 1231"
+    assert processor.decode(answer, skip_special_tokens=True) == "box 3535"
 
     shutil.rmtree(tmp_path / "my pictures")
     assert parsp("learn", run, "--name", "later", "--train", tmp_path / "words.jsonl", "--set", "epochs=1").status == 0
