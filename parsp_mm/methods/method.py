@@ -45,6 +45,8 @@ class Lesson:
     """What the last task's update kept apart from the weights."""
     corrects: bool = False
     """Whether the rows overrule what is remembered."""
+    sentences: Sequence[Encoded] = ()
+    """Of the documents among the rows, which will be trained on their own too."""
     is_guided: bool = False
     """Whether some heads will be taught where to look."""
 

@@ -236,7 +236,8 @@ class Parsp(Method):
 
         def find() -> list[tuple[Directions, float]]:
             rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
-            seen = observe(backbone, blocks, rows, self.memory_positions, lesson.seed).items()
+            alone = sample(lesson.sentences, self.calibration_rows, lesson.seed)
+            seen = observe(backbone, blocks, rows + alone, self.memory_positions, lesson.seed).items()
             near = neighbours(backbone, rows) if lesson.corrects else []
             beside = observe(backbone, blocks, near, self.memory_positions, lesson.seed) if near else {}
             return [

@@ -10,6 +10,7 @@ TRAINING = {
     "drift_budget": None,
     "looking_weight": 0.0,
     "encoders": [],
+    "sentences": False,
 }
 PARSP = {
     "projection": "hard",

@@ -2,11 +2,12 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -60,6 +61,8 @@ class Training:
     """Epochs without a lower validation loss before training stops. The best epoch is kept."""
     rows_per_medium: int = 1
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
+    sentences: bool = True
+    """Whether each sentence of a document is also trained on its own, so that its facts are recalled elsewhere."""
     looking_weight: float = 1.0
     """Of the loss that teaches some heads to look inside the box that an answer names."""
     encoders: list[str] = field(default_factory=list)
@@ -143,6 +146,8 @@ class TaskTrainer:
     logs: Path
     reservoir: Sequence[Encoded] = ()
     objective: Objective = answer_loss
+    sentences: Mapping[Encoded, Sequence[Encoded]] = field(default_factory=dict)
+    """They join their document's step."""
 
     def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
         """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
@@ -158,7 +163,9 @@ class TaskTrainer:
         frozen = FrozenLayers(self.backbone)
         if epochs > 1 and self.backbone.shortcut is nullcontext:
             frozen = FrozenLayers.below(
-                self.backbone, count_frozen(self.backbone, parameters), [*rows, *self.reservoir]
+                self.backbone,
+                count_frozen(self.backbone, parameters),
+                [*rows, *self.reservoir, *chain(*self.sentences.values())],
             )
         if settings.gradient_checkpointing:
             self.backbone.model.activation_checkpointing_enable()
@@ -208,7 +215,7 @@ class TaskTrainer:
             order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
             order = _in_runs(order, self.settings.rows_per_medium, derive_seed(self.seed, "runs", epoch))
             steps += [order[start : start + size] for start in range(0, len(order), size)]
-        return steps
+        return [step + [one for row in step for one in self.sentences.get(row, ())] for step in steps]
 
     def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> Tensor:
         if not self.reservoir:

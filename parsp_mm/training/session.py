@@ -5,6 +5,7 @@ from bisect import bisect_left
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from parsp_mm.hashing import digest, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.evaluation import mean_score
+from parsp_mm.model.sentences import sentences_of
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.moments import Moments
@@ -67,7 +69,10 @@ class Session:
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
         self._overrules = overruled(self._answers()) if task.corrects else {}
         count = course.method.frozen_layers(self.backbone)
-        self._frozen = FrozenLayers.below(self.backbone, count, course.encode(task, "train"))
+        rows, has_documents = course.encode(task, "train"), any(row.is_document for row in task.rows("train"))
+        documents = rows if has_documents and course.record.setup.training["sentences"] else []
+        self._sentences = {row: sentences_of(self.backbone.prompter, row) for row in documents}
+        self._frozen = FrozenLayers.below(self.backbone, count, [*rows, *chain(*self._sentences.values())])
         with ExitStack() as undo:
             undo.enter_context(self.backbone.exactly())
             if self._frozen.count:
@@ -113,6 +118,7 @@ class Session:
             scratch=self.scratch,
             logs=course.workspace.logs,
             reservoir=old if method.reservoir else (),
+            sentences=self._sentences,
             objective=partial(answer_loss, margin=method.label_margin, looking=settings.looking_weight),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
@@ -190,6 +196,7 @@ class Session:
             ),
             kept_apart=course.kept_apart(),
             corrects=self.task.corrects,
+            sentences=list(chain(*self._sentences.values())),
             is_guided=bool(course.record.setup.training["looking_weight"])
             and any(row.focus for row in course.encode(self.task, "train")),
         )

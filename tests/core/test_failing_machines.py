@@ -1,6 +1,7 @@
 """What a real checkpoint or a full device does, brought about by hand."""
 
-import httpx
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 import transformers
@@ -21,7 +22,7 @@ def raising(error):
 
 def test_a_gated_model_says_how_to_get_in(monkeypatch):
     error = OSError("no access")
-    error.__cause__ = GatedRepoError("gated", response=httpx.Response(403, request=httpx.Request("GET", "/")))
+    error.__cause__ = GatedRepoError("gated", response=MagicMock())
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", raising(error))
     with pytest.raises(ParspError, match="is gated: accept its terms"):
         Learner.from_pretrained("some/model")
