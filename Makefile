@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/parsp run demo --out runs/demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -38,7 +38,7 @@ class GraniteSpeech(SpeechAdapter, Granite):
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
         processor = super().load_processor(name, options)
         # Its template takes plain text, into which the user is to type the marker.
-        if "audio" not in (template := processor.chat_template or processor.tokenizer.chat_template or "audio"):
+        if "audio" not in (template := processor.chat_template or processor.tokenizer.chat_template or "audio").lower():
             processor.chat_template = FLATTEN + template
         return processor
 

@@ -12,7 +12,7 @@ from parsp_mm.errors import require
 from parsp_mm.files import write_tensors
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.experts import SideBySide
-from parsp_mm.model.weights import shape_of
+from parsp_mm.model.weights import Weight, shape_of
 from parsp_mm.protection.deltas import Delta, from_tensors
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import update_file
@@ -35,7 +35,7 @@ class LowRank:
 
 
 def summed_changes(run: RunFolder, backbone: Backbone) -> dict[str, Tensor]:
-    linear = {matrix.key: matrix for matrix in backbone.matrices if not isinstance(matrix.weight, SideBySide)}
+    linear = {matrix.key: matrix for matrix in backbone.matrices}
     changes: dict[str, Tensor] = {}
     for stage in range(1, len(run.record.tasks) + 1):
         for key, delta in from_tensors(run.tensors(update_file(stage))).items():
@@ -67,13 +67,19 @@ def cut_to_rank(run: RunFolder, backbone: Backbone, rank: int | None) -> LowRank
     if rank is None:
         # Its entries take four bytes, and those of most published models two.
         room = LARGEST_SHARE_OF_BASE * sum(shape_of(one).numel() for one in backbone.model.parameters()) / 2
-        small = [one for one in SERVED_RANKS if one * sum(sum(change.shape) for change in changes.values()) <= room]
+        entries = sum(len(one) * _copies(backbone.weights[key]) + one.shape[1] for key, one in changes.items())
+        small = [one for one in SERVED_RANKS if one * entries <= room]
         rank = next((one for one in small if kept(one) >= WANTED_EFFECT), max(small, default=SERVED_RANKS[0]))
     deltas = {}
     for key, (left, _) in spectra.items():
         padded = torch.nn.functional.pad(left[:, :rank], (0, max(0, rank - left.shape[1]))).contiguous()
         deltas[key] = Delta(left=padded, values=padded.T @ changes[key])
     return LowRank(deltas, kept(rank))
+
+
+def _copies(weight: Weight) -> int:
+    """peft has a pair of factors for each expert."""
+    return len(weight.parameter) if isinstance(weight, SideBySide) else 1
 
 
 def _effect(change: Tensor, key: str, memory: Mapping[str, Tensor], columns: Tensor | None) -> Tensor:
@@ -96,13 +102,17 @@ def _effect(change: Tensor, key: str, memory: Mapping[str, Tensor], columns: Ten
 def save_adapter(change: LowRank, backbone: Backbone, run: RunFolder, folder: Path) -> None:
     """One rank, alpha equal to it, and no patterns: the form that every server reads alike."""
     names = {module: name for name, module in backbone.model.named_modules()}
+    names |= {wide: names[own] for wide, own in filter(None, (layout.opened_experts for layout in backbone.layouts))}
     matrices = {names[matrix.module]: matrix for matrix in backbone.matrices if matrix.key in change.deltas}
     tensors = {}
     for name, matrix in matrices.items():
         delta = change.deltas[matrix.key]
         assert delta.left is not None
-        tensors[f"base_model.model.{name}.lora_A.weight"] = delta.values
-        tensors[f"base_model.model.{name}.lora_B.weight"] = delta.left
+        count = _copies(matrix.weight)
+        # The first goes by expert and then by rank, and the second the other way round.
+        tensors[f"base_model.model.{name}.lora_A.weight"] = torch.cat(delta.values.chunk(count, dim=1))
+        tensors[f"base_model.model.{name}.lora_B.weight"] = delta.left.repeat_interleave(count, dim=1)
+    experts = [name for name, matrix in matrices.items() if isinstance(matrix.weight, SideBySide)]
     write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
     config = {
         "peft_type": "LORA",
@@ -114,7 +124,8 @@ def save_adapter(change: LowRank, backbone: Backbone, run: RunFolder, folder: Pa
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": any(matrix.weight.transposed for matrix in matrices.values()),
-        "target_modules": list(matrices),
+        "target_modules": [name for name in matrices if name not in experts],
+        **({"target_parameters": [f"{name}.down_proj" for name in experts]} if experts else {}),
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))

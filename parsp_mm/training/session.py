@@ -37,6 +37,8 @@ ROWS_FOR_STARTING_HEAD = 1024
 DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
 BUDGET_STEPS = 16
+# The answer that a correction overrules was itself taught with a margin.
+CORRECTING_MARGIN = 2
 
 
 def require_answers_alone(task: Task) -> None:
@@ -107,6 +109,7 @@ class Session:
         self.lr = task.lr or method.learning_rate(self.backbone)
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
         old = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
+        margin = method.label_margin * (CORRECTING_MARGIN if task.corrects else 1)
         trainer = TaskTrainer(
             name=task.name,
             backbone=self.backbone,
@@ -119,7 +122,7 @@ class Session:
             logs=course.workspace.logs,
             reservoir=old if method.reservoir else (),
             sentences=self._sentences,
-            objective=partial(answer_loss, margin=method.label_margin, looking=settings.looking_weight),
+            objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
         self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))

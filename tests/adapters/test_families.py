@@ -44,7 +44,7 @@ def test_two_tasks_are_learned_audited_and_reloaded(family, tmp_path, no_figures
     assert not [
         name
         for name in changed
-        if any(part in name for part in ("vis", "experts.gate", "mlp.gate.", "embed", "norm", "bias"))
+        if any(part in name for part in ("vis", ".experts.gate", "mlp.gate.", "embed", "norm", "bias"))
     ]
     assert audit_run(tmp_path / "run").failures == []
     assert tiny.same_weights(after, tiny.weights(Learner.load(tmp_path / "run").model))
@@ -55,7 +55,8 @@ def test_only_families_without_plain_attention_lose_shared_prefixes(family):
     adapter = tiny.adapter(family)
     adapter.shares_prefixes = True
     check_before_training(adapter)
-    assert adapter.can_share(8) == (not family.startswith(("qwen3_5", "qwen3_next", "lfm2", "gpt_oss")))
+    # Gemma 2 caps its attention logits, and gpt-oss has sinks.
+    assert adapter.can_share(8) == (not family.startswith(("qwen3_5", "qwen3_next", "lfm2", "gpt_oss", "gemma2")))
 
 
 def test_layers_with_linear_attention_offer_their_ffn():

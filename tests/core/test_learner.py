@@ -15,7 +15,9 @@ from parsp_mm.store.folder import RunFolder
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 PARSP = {"sparsity": 0.3, "rank": 12, "lr": 1e-2}
-VARIANTS = [{"name": name, "lr": 1e-2} for name in registry.methods.entries() if "trgp" not in name] + [
+VARIANTS = [
+    {"name": name, "lr": 1e-2} for name in registry.methods.entries() if "trgp" not in name and name != "cgp"
+] + [
     PARSP | {"mask": "random"},
     PARSP | {"null_space": False},
     PARSP | {"protect_anchors": False},

@@ -68,7 +68,8 @@ def test_the_rendered_prompt_can_be_inspected(parsp, finished):
 
 def test_small_steps_add_up_in_fp32_and_what_bf16_loses_is_said(model_folder, tmp_path, capsys):
     method = {"sparsity": 0.3, "rank": 12, "lr": 3e-6}
-    learner = Learner.from_pretrained(model_folder, method=method, dtype="bfloat16", training={"epochs": 1})
+    training = {"epochs": 1, "round_each_task": True}
+    learner = Learner.from_pretrained(model_folder, method=method, dtype="bfloat16", training=training)
     learner.learn(tiny.task("colours"))
     assert "merging into bfloat16 rounds away" in capsys.readouterr().err
     learner.save(tmp_path)

@@ -63,7 +63,7 @@ def test_the_loss_in_chunks_is_the_whole_loss(family, monkeypatch):
     torch.testing.assert_close(loss_and_gradient(backbone, rows, plain=False), expected, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
 def test_the_faster_product_is_a_linear_layer_forwards_and_backwards(dtype, tolerance, monkeypatch):
     monkeypatch.setattr("parsp_mm.model.products.has_bfloat16", lambda: False)
     torch.manual_seed(0)

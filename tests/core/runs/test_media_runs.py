@@ -60,11 +60,8 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
     assert {"In detail", "Places", "Answers that flipped"} <= {title.text for title in page.select("h2")}
     assert (run / "figures/places-boxes.png").exists()
     assert "yes/no by ranking" in (run / "tables/details-vqa.csv").read_text()
-    assert parsp("ask", run, "<b>$it$</b>", "--image", picture, "--request", "box").out == "[11.2, 15.0, 45.0, 45.0]\n"
-    assert (
-        json.loads(parsp("eval", run, "--test", tmp_path / "boxes.csv", "--metric", "grounding").out)["mean IoU (%)"]
-        == 100
-    )
+    assert parsp("ask", run, "<b>$it$</b>", "--image", picture, "--request", "box").out == "[15.7, 16.5, 47.2, 49.5]\n"
+    assert json.loads(parsp("eval", run, "--test", tmp_path / "boxes.csv", "--metric", "grounding").out)["score"] == 100
 
     assert parsp("export", run, tmp_path / "plain").status == 0
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "plain")

@@ -48,8 +48,11 @@ import os, signal
 import matplotlib.figure
 from parsp_mm import ranks
 from parsp_mm.cli import commands as cli
+from parsp_mm.model import own_text
+from parsp_mm.protection import drift
 from parsp_mm.training.session import Session
 
+own_text.REQUEST_TOKENS = own_text.ANSWER_TOKENS = drift.ANSWER_TOKENS = 3
 matplotlib.figure.Figure.savefig = lambda *_, **__: None
 finish = Session.finish
 
@@ -85,7 +88,8 @@ def distance(one, two, base):
 def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task(parsp, config, tmp_path):
     base = tiny.weights(tiny.model(num_hidden_layers=10))
     methods = "[{label: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, {label: damped}, {label: killed, rank: 4, lr: 5e-3}]"
-    settings = [*SETTINGS[:2], f"model={tiny.save(tmp_path / 'deep', num_hidden_layers=10)}", f"grid.methods={methods}"]
+    settings = [f"model={tiny.save(tmp_path / 'deep', num_hidden_layers=10)}", f"grid.methods={methods}", SETTINGS[1]]
+    settings += ["training={epochs: 2, batch_size: 8, gradient_accumulation: 3}", "scoring=minimal"]
     options = [word for setting in (*settings, "zero_shot=false") for word in ("--set", setting)]
     done = launch("--use_fsdp", SHARDED, tmp_path, "run", config, "--out", tmp_path / "two", *options)
     assert "SIGKILL" in done.stderr, done.stderr
