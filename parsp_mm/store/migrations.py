@@ -2,7 +2,7 @@
 
 from typing import Any
 
-TRAINING = {
+TRAINING: dict[str, Any] = {
     "dropout": True,
     "rows_per_medium": 1,
     "undo_depth": 2,

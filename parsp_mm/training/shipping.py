@@ -97,7 +97,9 @@ def _cost_of_rounding(course: Course, dtype: torch.dtype) -> str:
     change = math.hypot(*(task.delta_norm for task in course.record.tasks))
     error = share(math.hypot(*(float(one.norm()) for one in errors.values())), change)
     text = f"The trained weights were rounded once, with an error of {error:.0%} of the change's norm"
-    if isinstance(memory := course.memory(), Moments) and errors:
+    # The memory of an earlier stage may be gone.
+    memory = course.memory() if course.record.memory and course.run.can_read(course.record.memory) else None
+    if isinstance(memory, Moments) and errors:
         columns = {key: delta.columns for key, delta in from_tensors(course.run.tensors(update_file(1))).items()}
         moved = memory.disturbance({key: Delta(values=errors[key][:, own]) for key, own in columns.items()})
         return f"{text}, and the error disturbs no task by more than {max(moved):.2g}."

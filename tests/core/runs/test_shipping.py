@@ -84,3 +84,12 @@ def test_chat_answers_each_line(parsp, finished, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{row['prompt']}\nand?\n/new\n{row['prompt']}\n"))
     lines = parsp("chat", finished, "--max-new-tokens", 4).out.splitlines()
     assert lines[0] == lines[-1] == row["answer"] and len(lines) >= 3
+
+
+def test_a_stage_whose_memory_is_gone_is_still_rounded_and_exported(model_folder, tmp_path, no_figures):
+    learner = Learner.from_pretrained(model_folder, training={"epochs": 1, "undo_depth": 0})
+    for name in ("colours", "animals"):
+        learner.learn(tiny.task(name, 8))
+    learner.save(tmp_path / "run")
+    Learner.load(tmp_path / "run", after="colours").export(tmp_path / "plain", dtype="bfloat16")
+    assert "rounded once" in (tmp_path / "plain/README.md").read_text()
