@@ -30,7 +30,7 @@ SKETCHES = 8
 ENERGY = {"deciding": 3.0, "answer": 2.0, "prompt": 0.5, "shared": 2.0}
 """Of one task, by kind of position: where answers part ways, the rest of them, prompts, and their common start."""
 GENERAL_ENERGY = {"deciding": 1.0, "answer": 6.0, "prompt": 1.0, "shared": 30.0}
-NEIGHBOUR_ENERGY = {"deciding": 10.0, "answer": 10.0}
+NEIGHBOUR_ENERGY = {"deciding": 50.0, "answer": 10.0}
 # The energy that every direction has between them, for what no sample has shown.
 RIDGE = 0.15
 

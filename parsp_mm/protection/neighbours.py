@@ -11,31 +11,39 @@ from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
+from parsp_mm.model.own_text import continued
 
 ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
+ANSWER_TOKENS = 8
 # A token is the subject of an answer's rows if all of them have it, and the model does not see it coming.
 FEWEST_ROWS, MOST_CHANCE = 3, 0.2
+# The last that they share is the likeliest subject, even if it is the stock example of its kind.
+MOST_CHANCE_OF_LAST = 0.9
 
 
 @torch.no_grad()
 def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
-    """The rows' prompts, with a token of their subject replaced by like ones that the model finds likely there."""
+    """The rows' prompts, with a token of their subject replaced by like ones, and the model's own answers."""
     prompts = [row.prompt for row in rows]
     start, end = max(1, _common(prompts)), _common([prompt[::-1] for prompt in prompts])
     found = []
     for answer, _ in Counter(row.targets for row in rows).most_common(ROWS):
         own = [row for row in rows if row.targets == answer and not row.media]
         counts = Counter(token for row in own for token in set(row.prompt[start : len(row.prompt) - end]))
-        for token in (token for token, count in counts.items() if count >= max(FEWEST_ROWS, len(own))):
+        in_order = dict.fromkeys(token for row in own[:1] for token in row.prompt[start:])
+        shared = [token for token in in_order if counts[token] >= max(FEWEST_ROWS, len(own))]
+        for token in shared:
             places = {row: row.prompt.index(token, start) for row in own[:ROWS]}
             with backbone.batch(list(places)) as batch:
                 chances = backbone.logits(batch.inputs, batch.locate([[at - 1] for at in places.values()])).softmax(1)
-            if fmean(chances[:, token].tolist()) < MOST_CHANCE:
+            if fmean(chances[:, token].tolist()) < (MOST_CHANCE_OF_LAST if token == shared[-1] else MOST_CHANCE):
                 likely = [one for one in _stand_ins(backbone, token, chances) if one not in counts]
                 for number, (row, at) in enumerate(places.items()):
                     others = likely[number % 4 :: 4]
-                    found += [Encoded.of((*row.prompt[:at], one, *row.prompt[at + 1 :]), answer[:1]) for one in others]
-    return found
+                    found += [(*row.prompt[:at], one, *row.prompt[at + 1 :]) for one in others]
+    room = min([ANSWER_TOKENS, *(backbone.context - len(prompt) for prompt in found)])
+    answers = zip(found, continued(backbone, found, room), strict=True)
+    return [Encoded.of(prompt, (*own, backbone.prompter.end_token)) for prompt, own in answers]
 
 
 def _stand_ins(backbone: Backbone, token: int, chances: Tensor) -> list[int]:

@@ -94,6 +94,7 @@ def test_the_first_pages_lead_from_a_chat_file_to_an_adapter_and_a_probe(
     assert served["reply"].strip() == Learner.load("runs/mine", after="support").ask(
         "Where is my order?", max_new_tokens=32
     )
+    exec(blocks("../README.md", "python")[0], {})
     exec(blocks("probe.md", "python")[0], probed := {})
     assert probed["task"] in ("support", "refunds")
 
