@@ -51,6 +51,7 @@ class PaliGemma(VisionAdapter):
 
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
+        # A processor that the user loaded has not been through `load_processor`.
         if processor is not None:
             processor.chat_template = processor.chat_template or TEMPLATE
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from parsp_mm.errors import ParspError, require, unknown
 
-from . import gpu, life, memory, parts, scale, whole_task
+from . import gpu, life, memory, parts, scale, shipping, whole_task
 from .harness import Results, show
 
 BENCHMARKS: dict[str, Callable[..., Results]] = {
@@ -19,6 +19,7 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "selection": parts.selection,
     "evaluation": parts.evaluation,
     "rounding": parts.rounding,
+    "small-steps": shipping.small_steps,
     "encoder": scale.second_look,
     "basis": scale.basis_update,
     "rows": scale.more_rows,

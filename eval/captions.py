@@ -10,6 +10,8 @@ from typing import Any
 
 from parsp_mm import Example, Metric, Prediction, register_metric
 
+from .generation import count_grams
+
 LENGTHS = range(1, 5)
 LENGTH_SPREAD = 6.0
 Gram = tuple[str, ...]
@@ -23,10 +25,6 @@ def _references(example: Example) -> list[list[str]]:
     return list(map(_words, example.answers or [example.answer]))
 
 
-def _grams(words: list[str], length: int) -> Counter[Gram]:
-    return Counter(tuple(words[at : at + length]) for at in range(len(words) - length + 1))
-
-
 @register_metric("cider")
 class Cider(Metric):
     """CIDEr-D times 100, so it can exceed 100. BLEU-1 to 4 of the whole set are further figures."""
@@ -34,9 +32,7 @@ class Cider(Metric):
     def prepare(self, examples: Sequence[Example]) -> None:
         self._rows = len(examples)
         self._rows_with = Counter(
-            gram
-            for example in examples
-            for gram in {gram for words in _references(example) for length in LENGTHS for gram in _grams(words, length)}
+            gram for example in examples for length in LENGTHS for gram in count_grams(_references(example), length)
         )
 
     def score(self, example: Example, prediction: Prediction) -> float:
@@ -54,7 +50,7 @@ class Cider(Metric):
         }
 
     def _likeness(self, given: list[str], true: list[str], length: int) -> float:
-        first, second = (self._weighted(_grams(words, length)) for words in (given, true))
+        first, second = (self._weighted(count_grams([words], length)) for words in (given, true))
         shared = sum(min(weight, second[gram]) * second[gram] for gram, weight in first.items() if gram in second)
         norms = math.hypot(*first.values()) * math.hypot(*second.values())
         return shared / norms * math.exp(-((len(given) - len(true)) ** 2) / (2 * LENGTH_SPREAD**2)) if norms else 0.0

@@ -79,14 +79,16 @@ class Sari(Metric):
         )
         parts = [
             _operations(
-                _grams([source] * len(references), n), _grams([given] * len(references), n), _grams(references, n)
+                count_grams([source] * len(references), n),
+                count_grams([given] * len(references), n),
+                count_grams(references, n),
             )
             for n in range(1, LONGEST_GRAM + 1)
         ]
         return 100 * fmean(value for part in parts for value in part)
 
 
-def _grams(texts: Sequence[list[str]], length: int) -> Grams:
+def count_grams(texts: Sequence[list[str]], length: int) -> Grams:
     return Counter(tuple(words[at : at + length]) for words in texts for at in range(len(words) - length + 1))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from typing import Literal
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from parsp_mm.console import progress
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.blocks import Block
 from parsp_mm.protection.attribution import Attribution, scored_targets
 
@@ -73,11 +72,7 @@ def _peak(activations: Tensor) -> Tensor:
 
 def _places(rows: Sequence[Encoded], positions: Positions) -> list[list[int]]:
     """A prompt's own are those between what all rows begin and end with. They stand in for a medium that is missing."""
-
-    def common(prompts: Sequence[Sequence[int]]) -> int:
-        return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))))
-
-    start, end = (common([row.prompt[::way] for row in rows]) for way in (1, -1))
+    start, end = (common_start(row.prompt[::way] for row in rows) for way in (1, -1))
     found = []
     for row in rows:
         media = [place for span in row.media for place in span.places]

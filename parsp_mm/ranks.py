@@ -120,4 +120,5 @@ def once(work: Callable[[], T]) -> T:
     if not is_sharded():
         return on_first(work)
     result = work()
+    # Devices may round differently, and ranks must agree to the bit.
     return on_first(lambda: result)

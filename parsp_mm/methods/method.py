@@ -82,7 +82,7 @@ class Method(ABC):
     def check(self, backbone: Backbone) -> None:  # noqa: B027
         """Refuse a model that this method cannot serve. It may have no weights yet."""
 
-    def require_fit_for(self, quantization: str | None, encoders: Sequence[str] = ()) -> None:
+    def require_fit_for(self, quantization: str | None = None, encoders: Sequence[str] = ()) -> None:
         require(self.takes_sharded or not ranks.is_sharded(), "only parsp runs on a sharded model; launch without FSDP")
         require(self.takes_encoders or not encoders, "this method takes no training.encoders; parsp, lora and full do")
         require(
@@ -102,8 +102,7 @@ class Method(ABC):
     def least_steps(self) -> int:
         return 0
 
-    @property
-    def label_margin(self) -> float:
+    def label_margin(self, *, corrects: bool) -> float:
         return 0.0
 
     @property

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from statistics import fmean
 from typing import Literal, Self
 
@@ -47,6 +48,8 @@ SMALL_ROWS, SMALL_TARGETS = 64, 1024
 LONG_ANSWER, RICHEST = 64, 4.0
 # The share of the stiffness that holds a correction back.
 CORRECTING = 0.3
+# The answer that a correction overrules was itself taught with a margin.
+CORRECTING_MARGIN = 2
 
 
 @register_method("parsp")
@@ -158,9 +161,8 @@ class Parsp(Method):
     def least_steps(self) -> int:
         return LEAST_STEPS * self._is_damped
 
-    @property
-    def label_margin(self) -> float:
-        return self.margin * self._is_damped
+    def label_margin(self, *, corrects: bool) -> float:
+        return self.margin * self._is_damped * (CORRECTING_MARGIN if corrects else 1)
 
     @property
     def writes_own_anchor(self) -> bool:
@@ -222,7 +224,9 @@ class Parsp(Method):
             f"  region: {counts[0]} neurons and {counts[1]} heads, "
             f"{region_size(backbone, region) / backbone.size:.2%} of the layers' weights"
         )
-        region |= encoder_region(backbone, lesson.rows, self.sparsity or SPARSITY, lesson.seed)
+        if backbone.encoder_blocks:
+            find = partial(encoder_region, backbone, lesson.rows, self.sparsity or SPARSITY, lesson.seed)
+            region |= lesson.scratch.cached_json("encoder-region", find)
         update = self._constrain(lesson, region_slices(backbone, region))
         update.region = region
         return update

@@ -18,7 +18,7 @@ from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, naming, require
 from parsp_mm.hashing import fingerprint
 from parsp_mm.model.adapter import Adapter
-from parsp_mm.model.batches import Batch, Encoded, padded_batch, sent
+from parsp_mm.model.batches import Batch, Encoded, padded_batch, plan_passes, plan_shared_passes, sent
 from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.encoders import encoder_blocks
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
@@ -344,6 +344,13 @@ class Backbone:
 
     def can_share(self, length: int, rows: Sequence[Encoded] = ()) -> bool:
         return self.shares_prefixes and self.prompts_are_causal and length <= exact_length(self.config)
+
+    def passes(self, rows: Sequence[Encoded], more_tokens: int = 0) -> list[list[int]]:
+        """The rows' indices, grouped for passes without gradients, in which each may grow by that many tokens."""
+        plain, longest = plan_passes(rows), max((row.length for row in rows), default=0)
+        if any(row.media for row in rows) or not self.can_share(longest + more_tokens + 1, rows):
+            return plain
+        return min(plain, plan_shared_passes(rows), key=len)
 
     def _from_model(self, field: str) -> Any:
         path = getattr(self, field)

@@ -1,9 +1,9 @@
 """Encoded rows and batches: all that attribution, remembering, training and scoring know of a model's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import compress, takewhile
 from typing import Any
 
 import torch
@@ -129,6 +129,25 @@ def plan_passes(rows: Sequence[Encoded]) -> list[list[int]]:
             longest = rows[index].length
         passes[-1].append(index)
     return passes
+
+
+def plan_shared_passes(rows: Sequence[Encoded]) -> list[list[int]]:
+    """As `plan_passes`, for a tree of tokens: rows that begin alike go together, and what they share counts once."""
+    passes: list[list[int]] = []
+    positions = 0
+    for index in sorted(range(len(rows)), key=lambda at: rows[at].tokens):
+        own = rows[index].length - (common_start([rows[index].inputs, rows[passes[-1][-1]].inputs]) if passes else 0)
+        if not passes or len(passes[-1]) == ROWS_PER_PASS or positions + own > POSITIONS_PER_PASS:
+            passes.append([])
+            positions, own = 0, rows[index].length
+        passes[-1].append(index)
+        positions += own
+    return passes
+
+
+def common_start(sequences: Iterable[Sequence[int]]) -> int:
+    """How many tokens all of them begin with."""
+    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False))))
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 
@@ -11,6 +12,7 @@ from parsp_mm.model.packing import TokenTree, tree_attention
 
 # A long answer is hardly ever matched to its end, so checking all of it would cost more than it saves.
 LONGEST_DRAFT = 16
+REJOINING = 3
 
 
 @torch.no_grad()
@@ -61,7 +63,7 @@ def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) 
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
     tree = backbone.shared_tree or TokenTree(backbone.device, past={})
     answers: list[list[int]] = [[] for _ in rows]
-    drafts = {index: _draft([], [row], limit) for index, row in enumerate(rows)}
+    drafts = {index: _draft([], row, (), limit) for index, row in enumerate(rows)}
     with backbone.computing(), tree_attention(backbone.config):
         while drafts:
             counts = [len(draft) + 1 for draft in drafts.values()]
@@ -70,18 +72,23 @@ def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) 
             wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
             choices = backbone.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
             drafts = {
-                index: _draft(answers[index], rows, limit)
+                index: _draft(answers[index], rows[index], rows, limit)
                 for (index, draft), chosen in zip(drafts.items(), choices, strict=True)
                 if _accept(answers[index], chosen.tolist(), draft, backbone.prompter.stop_tokens, limit)
             }
     return answers
 
 
-def _draft(so_far: list[int], rows: Sequence[Encoded], limit: int) -> tuple[int, ...]:
-    """The rest of a true answer that begins like this one: a wrong label is usually another row's right one."""
-    begun = tuple(so_far)
-    fitting = (row.targets[len(begun) : -1] for row in rows if row.targets[: len(begun)] == begun)
-    return next(fitting, ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
+def _draft(so_far: list[int], row: Encoded, others: Sequence[Encoded], limit: int) -> tuple[int, ...]:
+    """The rest of a true answer that begins like this one: a wrong label is usually another row's right one.
+
+    Or else what follows its last tokens in the row's own answer, which a long miss often comes back to.
+    """
+    begun, last = tuple(so_far), tuple(so_far[-REJOINING:])
+    fitting = (one.targets[len(begun) : -1] for one in (row, *others) if one.targets[: len(begun)] == begun)
+    ends = range(REJOINING, len(row.targets))
+    rejoined = (row.targets[end:-1] for end in ends if row.targets[end - REJOINING : end] == last)
+    return next(chain(fitting, rejoined), ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
 
 
 def _accept(so_far: list[int], chosen: list[int], draft: Sequence[int], stops: list[int], limit: int) -> bool:

@@ -14,6 +14,10 @@ ALL = "all"
 ENCODER = "encoder"
 
 
+def is_in_encoder(source: str) -> bool:
+    return source.partition(".")[2] == ENCODER
+
+
 def encoder_blocks(model: nn.Module, declared: Sequence[str], paths: Sequence[str]) -> list[Block]:
     require(bool(declared), "training.encoders is set, but this model has no tower or projector")
     require(ranks.processes() == 1, "towers and projectors learn in one process only; start without a launcher")

@@ -10,7 +10,7 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Metric, Prediction
 from parsp_mm.data.task import Task
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.losses import answer_losses
 from parsp_mm.registry import metrics
@@ -27,8 +27,8 @@ def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch:
     for row in rows:
         examples.append(examples[-1] if row.window else next(questions))
     limit = task.max_new_tokens or max(len(row.targets) for row in rows) + SPARE_TOKENS
-    scratch = scratch.within(task.metric, limit, rows)
-    passes = plan_passes(rows)
+    passes = backbone.passes(rows, limit)
+    scratch = scratch.within(task.metric, limit, rows, passes)
     found = scratch.get("predictions")
     done = [[Prediction(**fields) for fields in group] for group in found[0]] if found else []
     for start in progress(range(len(done), len(passes), ranks.count()), f"scoring {task.name}"):

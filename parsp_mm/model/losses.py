@@ -1,10 +1,10 @@
 """The loss at a batch's targets, without ever holding the logits of all of them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from parsp_mm.model.backbone import Backbone
@@ -13,10 +13,26 @@ from parsp_mm.model.batches import Batch, Encoded, plan_passes, sent
 LOGITS_AT_ONCE = 2**25
 
 
-def target_losses(backbone: Backbone, batch: Batch, handicaps: Tensor | None = None) -> Tensor:
-    """One for each target, whose own logit is first lowered by its handicap."""
+class Wanted(NamedTuple):
+    """For each target, the tokens that are right."""
+
+    tokens: Tensor
+    """[targets, choices]"""
+    shares: Tensor
+    """[targets, choices], which add up to 1."""
+    handicaps: Tensor
+    """[targets, choices], by which their logits are first lowered."""
+
+    @classmethod
+    def only(cls, targets: Tensor, handicaps: Tensor | None = None) -> Self:
+        zeros = torch.zeros(len(targets), 1)
+        return cls(targets[:, None], zeros + 1, zeros if handicaps is None else handicaps[:, None])
+
+
+def target_losses(backbone: Backbone, batch: Batch, wanted: Wanted | None = None) -> Tensor:
+    """One for each target."""
     positions, size = batch.answer_positions, max(1, LOGITS_AT_ONCE // backbone.head_module.out_features)
-    given = [sent(one, backbone.device) for one in (batch.targets, handicaps) if one is not None]
+    given = [sent(one, backbone.device) for one in wanted or Wanted.only(batch.targets)]
     if len(positions) <= size or backbone.task_heads:
         return _losses(backbone.logits(batch.inputs, positions), *given)
     states: list[Tensor] = []
@@ -34,10 +50,8 @@ def target_losses(backbone: Backbone, batch: Batch, handicaps: Tensor | None = N
     return torch.cat([checkpoint(of_part, *part, use_reentrant=False) for part in parts])
 
 
-def _losses(logits: Tensor, targets: Tensor, handicaps: Tensor | None = None) -> Tensor:
-    if handicaps is not None:
-        logits = logits.scatter_add(1, targets[:, None], -handicaps[:, None])
-    return cross_entropy(logits, targets, reduction="none")
+def _losses(logits: Tensor, tokens: Tensor, shares: Tensor, handicaps: Tensor) -> Tensor:
+    return -(logits.scatter_add(1, tokens, -handicaps).log_softmax(dim=1).gather(1, tokens) * shares).sum(dim=1)
 
 
 @torch.no_grad()

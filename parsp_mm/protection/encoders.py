@@ -15,6 +15,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import target_losses
+from parsp_mm.protection.sources import drawn_from
 
 # Each takes a pass through a tower, and for attribution a backward one.
 MOST_ROWS = 64
@@ -48,8 +49,6 @@ def encoder_scores(backbone: Backbone, rows: Sequence[Encoded]) -> dict[Block, T
 
 def encoder_region(backbone: Backbone, rows: Sequence[Encoded], sparsity: float, seed: int) -> dict[str, list[int]]:
     """As in the decoder, the share of layers and the share of units within them are equal."""
-    if not backbone.encoder_blocks:
-        return {}
     scores, share = encoder_scores(backbone, _with_media(rows, seed)), math.sqrt(sparsity)
     best = sorted(scores, key=lambda block: -float(scores[block].sum()))[: math.ceil(share * len(scores))]
     return {block.key: sorted(scores[block].topk(math.ceil(share * block.units)).indices.tolist()) for block in best}
@@ -62,9 +61,8 @@ def encoder_inputs(backbone: Backbone, rows: Sequence[Encoded], count: int | Non
     found = {block: [torch.zeros(1, block.units)] for block in backbone.encoder_blocks}
 
     def keep(block: Block, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        vectors = block.output.read(args[0])
-        chosen = torch.randperm(len(vectors), generator=generator)[: count and math.ceil(count / len(rows))]
-        found[block].append(normalize(vectors[chosen.to(vectors.device)].to("cpu", torch.float32), dim=1))
+        some = drawn_from(block.output.read(args[0]), count and math.ceil(count / len(rows)), generator)
+        found[block].append(normalize(some, dim=1))
 
     with ExitStack() as hooks:
         for block in found:

@@ -5,7 +5,6 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Self
 
 import torch
@@ -17,7 +16,7 @@ from parsp_mm.console import progress
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
@@ -47,8 +46,7 @@ def units_of(block: Block) -> list[int]:
 
 
 def kinds_of_positions(rows: Sequence[Encoded]) -> list[list[str]]:
-    columns = zip(*(row.prompt[:-1] for row in rows), strict=False)
-    common = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns))) if len(rows) > 1 else 1
+    common = common_start(row.prompt[:-1] for row in rows) if len(rows) > 1 else 1
     begun = Counter(row.targets[:length] for row in rows for length in range(min(len(row.targets), 32) + 1))
     kinds = []
     for row in rows:
@@ -88,7 +86,7 @@ def observe(
     for kind, some in places.items():
         for index, at in some[:1] + random.Random(seed).sample(some[1:], min(len(some), positions or len(some)) - 1):
             wanted[index][at] = kind
-    passes = [used for group in plan_passes(rows) if (used := [index for index in group if wanted[index]])]
+    passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
     order = [kind for group in passes for index in group for kind in wanted[index].values()]
     found = Trace(len(order), columns={block.output.module: block.columns_of(units_of(block)) for block in blocks})
     inputs = [module for block in blocks for module in (block.output.module, block.residual)]

@@ -87,6 +87,11 @@ def _traces(
             yield found
 
 
+def drawn_from(vectors: Tensor, count: int | None, generator: torch.Generator) -> Tensor:
+    chosen = torch.randperm(len(vectors), generator=generator)[:count]
+    return vectors[chosen.to(vectors.device)].to("cpu", torch.float32)
+
+
 @torch.no_grad()
 def sampled_patches(
     backbone: Backbone, rows: Sequence[Encoded], count: int | None, seed: int, only: str | None = None
@@ -98,8 +103,7 @@ def sampled_patches(
 
     def keep(source: str, share: float, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         vectors = matrices[source].read(args[0])
-        chosen = torch.randperm(len(vectors), generator=generators[source])[: count and math.ceil(count * share)]
-        found[source].append(vectors[chosen.to(vectors.device)].to("cpu", torch.float32))
+        found[source].append(drawn_from(vectors, count and math.ceil(count * share), generators[source]))
 
     for group in progress(plan_passes(rows), "remembering"):
         with ExitStack() as hooks, backbone.batch(_without_classes(rows, group)) as batch:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from statistics import fmean
 
-from parsp_mm.model.encoders import ENCODER
+from parsp_mm.model.encoders import is_in_encoder
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
 from parsp_mm.report.summary import (
@@ -87,7 +87,7 @@ def details(run: RunFolder) -> Section | None:
 
 
 def _layer_count(record: Record) -> int:
-    inputs = [source for entry in record.entries for source in entry.capacity if ENCODER not in source]
+    inputs = [source for entry in record.entries for source in entry.capacity if not is_in_encoder(source)]
     return 1 + max(int(key.partition(".")[0]) for key in (*record.base.units, *inputs))
 
 
@@ -139,7 +139,7 @@ def capacity(run: RunFolder) -> Section | None:
         covered: list[list[float]] = [[] for _ in range(_layer_count(record))]
         for source, found in sorted(entry.capacity.items(), key=lambda item: int(item[0].partition(".")[0])):
             layer, _, role = source.partition(".")
-            if role != ENCODER:
+            if not is_in_encoder(source):
                 covered[int(layer)].append(100 * found["covered"])
             table.rows.append([entry.name, int(layer), role, found["width"], found["free"], 100 * found["covered"]])
         title = "Old energy inside the protected subspace (%)"

@@ -25,8 +25,10 @@ def _plain(text: str | None) -> str:
 def given_and_wanted(backbone: Backbone, task: Task) -> list[tuple[str, str]]:
     """The model's answers to some training rows with short answers, beside the true ones."""
     examples = [one for row in sample(task.rows("train"), ROWS_ASKED, 0) for one in row.questions() if one.answer]
-    asked = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
-    if backbone.task_heads or not (asked := [pair for pair in asked if len(pair[1].targets) <= LONGEST_LABEL]):
+    rows = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
+    asked = [pair for pair in rows if len(pair[1].targets) <= LONGEST_LABEL]
+    # Among long answers, a short one is prose too.
+    if backbone.task_heads or 2 * len(asked) <= len(rows):
         return []
     texts = answer(backbone, [row for _, row in asked], LONGEST_LABEL)
     return [

@@ -130,7 +130,7 @@ class Course:
             method = make_method(run.record.setup.method)
         if reading_only:
             method.require_mergeable()
-        require(method.takes_sharded or not ranks.is_sharded(), "this run's method cannot be sharded")
+        method.require_fit_for()
         backbone = load_base(run, model, device, trust_code)
         check_before_training(backbone)
         apply_updates(run, backbone, len(run.record.tasks))

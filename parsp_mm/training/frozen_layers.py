@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parsp_mm import ranks
 from parsp_mm.console import progress
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, Encoded, plan_passes
+from parsp_mm.model.batches import Batch, Encoded
 from parsp_mm.model.blocks import override_forward
 from parsp_mm.training.checks.layout import agree, answer_logits
 
@@ -42,7 +42,7 @@ class FrozenLayers:
         frozen = cls(backbone, count)
         if not frozen._changes_nothing():
             return cls(backbone)
-        for group in progress(plan_passes(rows), "running the frozen layers"):
+        for group in progress(backbone.passes(rows), "running the frozen layers"):
             frozen._store([rows[index] for index in group])
         return frozen
 

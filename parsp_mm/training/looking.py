@@ -5,29 +5,29 @@ And give it credit for a digit that is nearly right. Both are for training alone
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import pad
 
 from parsp_mm.data.media.boxes import Centred
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, sent
+from parsp_mm.model.losses import Wanted
 from parsp_mm.protection.region import looking_heads
 
 DIGIT_SPREAD = 0.7
 
 
-def has_digits(backbone: Backbone, batch: Batch) -> bool:
-    return any(row.focus for row in batch.rows) and isinstance(backbone.grounding, Centred)
-
-
-def spread_losses(backbone: Backbone, batch: Batch) -> Tensor:
-    """One for each target. That of a box's digit is a bell curve around it."""
-    logits = backbone.logits(batch.inputs, batch.answer_positions)
-    targets, wanted = batch.targets, one_hot(batch.targets, logits.shape[1]).float()
-    digits = torch.tensor([backbone.prompter.tokenizer.convert_tokens_to_ids(str(digit)) or 0 for digit in range(10)])
+def with_spread_digits(backbone: Backbone, batch: Batch, wanted: Wanted) -> Wanted:
+    """The target of a box's digit becomes a bell curve around it, which owes no margin."""
     in_box = torch.tensor([bool(row.focus) for row in batch.rows for _ in row.targets])
-    at, value = ((targets[:, None] == digits) & in_box[:, None]).nonzero().T
-    wanted[at[:, None], digits] = (-((torch.arange(10) - value[:, None]) ** 2) / (2 * DIGIT_SPREAD**2)).softmax(dim=1)
-    return cross_entropy(logits, sent(wanted, logits.device), reduction="none")
+    if not (in_box.any() and isinstance(backbone.grounding, Centred)):
+        return wanted
+    digits = torch.tensor([backbone.prompter.tokenizer.convert_tokens_to_ids(str(digit)) or 0 for digit in range(10)])
+    at, value = ((wanted.tokens == digits) & in_box[:, None]).nonzero().T
+    tokens = wanted.tokens.repeat(1, len(digits))
+    shares, handicaps = (pad(one, (0, len(digits) - 1)) for one in (wanted.shares, wanted.handicaps))
+    tokens[at], handicaps[at] = digits, 0
+    shares[at] = (-((torch.arange(10) - value[:, None]) ** 2) / (2 * DIGIT_SPREAD**2)).softmax(dim=1)
+    return Wanted(tokens, shares, handicaps)
 
 
 def watch(backbone: Backbone, batch: Batch) -> bool:

@@ -22,13 +22,13 @@ from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
-from parsp_mm.model.losses import summed_loss, target_losses
+from parsp_mm.model.losses import Wanted, summed_loss, target_losses
 from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
-from parsp_mm.training.looking import has_digits, looking_loss, spread_losses, watch
+from parsp_mm.training.looking import looking_loss, watch, with_spread_digits
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
@@ -112,10 +112,8 @@ def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: 
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
     owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
     is_watched = looking > 0 and watch(backbone, batch)
-    if looking > 0 and has_digits(backbone, batch):
-        losses = spread_losses(backbone, batch)
-    else:
-        losses = target_losses(backbone, batch, torch.tensor(owed).float() if margin else None)
+    wanted = Wanted.only(batch.targets, torch.tensor(owed).float())
+    losses = target_losses(backbone, batch, with_spread_digits(backbone, batch, wanted) if looking > 0 else wanted)
     loss = (losses * sent(batch.weights, losses.device)).sum()
     return loss + looking * looking_loss(backbone, batch) if is_watched else loss
 

@@ -37,8 +37,6 @@ ROWS_FOR_STARTING_HEAD = 1024
 DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
 BUDGET_STEPS = 16
-# The answer that a correction overrules was itself taught with a margin.
-CORRECTING_MARGIN = 2
 
 
 def require_answers_alone(task: Task) -> None:
@@ -109,7 +107,7 @@ class Session:
         self.lr = task.lr or method.learning_rate(self.backbone)
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
         old = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
-        margin = method.label_margin * (CORRECTING_MARGIN if task.corrects else 1)
+        margin = method.label_margin(corrects=task.corrects)
         trainer = TaskTrainer(
             name=task.name,
             backbone=self.backbone,

@@ -7,8 +7,9 @@ import torch
 
 import tiny_media
 from parsp_mm import Example, Learner, Task
+from parsp_mm.model.losses import Wanted, target_losses
 from parsp_mm.protection.region import looking_heads, region_size
-from parsp_mm.training.looking import spread_losses
+from parsp_mm.training.looking import with_spread_digits
 from parsp_mm.training.loop import answer_loss
 
 
@@ -50,12 +51,14 @@ def test_those_heads_join_the_region_within_its_size(tmp_path):
     assert region_size(backbone, region) <= 0.4 * backbone.size
 
 
-def test_a_digit_of_a_box_is_trained_towards_a_bell_curve(tmp_path):
+@pytest.mark.parametrize("logits_at_once", [1, 2**25])
+def test_a_digit_of_a_box_is_trained_towards_a_bell_curve(tmp_path, monkeypatch, logits_at_once):
+    monkeypatch.setattr("parsp_mm.model.losses.LOGITS_AT_ONCE", logits_at_once)
     backbone = tiny_media.adapter("idefics3")
     rows = [backbone.encode(boxed(tmp_path)[0]), backbone.encode(Example("how many", "7"))]
     with torch.no_grad(), backbone.batch(rows) as batch:
         found, chances = (
-            spread_losses(backbone, batch),
+            target_losses(backbone, batch, with_spread_digits(backbone, batch, Wanted.only(batch.targets))),
             backbone.logits(batch.inputs, batch.answer_positions).log_softmax(1),
         )
     digits, expected = [backbone.prompter.tokens(str(digit))[0] for digit in range(10)], []

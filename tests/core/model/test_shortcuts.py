@@ -112,3 +112,22 @@ def test_passes_hold_every_row_once_and_few_long_ones():
     passes = plan_passes(rows)
     assert sorted(index for group in passes for index in group) == list(range(44))
     assert all(len(group) == 1 or len(group) * rows[group[-1]].length <= 4096 for group in passes)
+
+
+def test_turns_of_one_conversation_share_a_pass_unless_rows_are_padded():
+    adapter = tiny.adapter(max_position_embeddings=4096)
+    rows = [Encoded.of((1,) * 1200 + (talk,) * length, (2,)) for length in (1200, 1300, 1400) for talk in (3, 4, 5)]
+    assert adapter.passes(rows) == [[0, 3, 6, 1, 4, 7], [2, 5, 8]]
+    adapter.shares_prefixes = False
+    assert adapter.passes(rows) == plan_passes(rows)
+
+
+@torch.no_grad()
+def test_a_miss_that_comes_back_to_the_true_answer_is_drafted_again():
+    adapter = tiny.adapter()
+    prompt = tiny.encoded(adapter)[0].prompt
+    greedy, passes = plain_answer(adapter, Encoded.of(prompt, (2,)), 12), []
+    assert len(greedy) == 12 and greedy[0] != 9
+    adapter.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert answer(adapter, [Encoded.of(prompt, (9, *greedy, 2))], 12) == [adapter.prompter.decode(greedy)]
+    assert len(passes) == 4

@@ -41,7 +41,7 @@ def test_a_run_cut_off_at_any_write_ends_as_an_unbroken_one(parsp, config, tmp_p
     assert len(cuts) > 30
     monkeypatch.setattr("parsp_mm.studies.stream.write_run_report", lambda _: None)
     said = ""
-    for cut in cuts[:: 2 if method == "parsp" else 5]:
+    for cut in cuts[:: 1 if method == "parsp" else 3]:
         resumed = parsp("run", config, "--out", cut, *options)
         said += resumed.err
         assert resumed.status == 0, resumed.err

@@ -61,7 +61,9 @@ def test_a_stream_mixes_text_and_pictures_and_its_export_answers_alike(parsp, vi
     assert (run / "figures/places-boxes.png").exists()
     assert "yes/no by ranking" in (run / "tables/details-vqa.csv").read_text()
     assert parsp("ask", run, "<b>$it$</b>", "--image", picture, "--request", "box").out == "[15.7, 16.5, 47.2, 49.5]\n"
-    assert json.loads(parsp("eval", run, "--test", tmp_path / "boxes.csv", "--metric", "grounding").out)["score"] == 100
+    scored = json.loads(parsp("eval", run, "--test", tmp_path / "boxes.csv", "--metric", "grounding").out)
+    shared, areas = (45 - 15.75) * (45 - 16.5), (45 - 11.25) * 30 + 31.5 * 33
+    assert (scored["score"], scored["mean IoU (%)"]) == (100, pytest.approx(100 * shared / (areas - shared), abs=0.01))
 
     assert parsp("export", run, tmp_path / "plain").status == 0
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "plain")
