@@ -1,7 +1,7 @@
 # Dialogues with tools, then articles, then two tasks of intents. SmolLM2's template writes no tool calls, so give it
 # one that does: --set chat_template=FILE, with the qwen2_5.jinja that the trl package ships.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-training: {batch_size: 4}
+training: {batch_size: 2}
 zero_shot: false
 scoring: ends
 
@@ -10,15 +10,15 @@ tasks:
     train: ${PARSP_DATA}/text/taskmaster/train.jsonl
     test: ${PARSP_DATA}/text/taskmaster/test.jsonl
     metric: tool-calls
-    max_train_rows: 32
+    max_train_rows: 16
     max_test_rows: 8
   - name: articles
     format: fictional-knowledge
-    options: {articles: 4}
+    options: {articles: 2}
     train: ${PARSP_DATA}/text/fictional_knowledge/fictional_knowledge.json
     test: ${PARSP_DATA}/text/fictional_knowledge/fictional_knowledge.json#mem
     metric: cloze
-    epochs: 24
+    epochs: 12
   - &intents
     name: intents 1
     format: clinc

@@ -151,8 +151,8 @@ def _probe(backbone: Backbone, model: str, tasks: Sequence[Task], probe: Probe, 
     blocks, scratch = probe.blocks(backbone), Scratch(out / WORK).within(backbone.fingerprint(), probe)
     views = {
         task.name if len(probe.kinds_of_positions) == 1 else f"{task.name} ({positions})": (task, positions)
-        for task in tasks
         for positions in probe.kinds_of_positions
+        for task in tasks
     }
     examples = {name: sample(task.rows("train"), probe.rows, seed) for name, (task, _) in views.items()}
     neurons = [block for block in blocks if block.kind == "ffn"]

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from parsp_mm import Section, Table
@@ -111,22 +109,18 @@ def _map(tops: Mapping[str, Units]) -> Section | None:
     (first, mine), (second, theirs) = list(tops.items())[:2]
     if not mine:
         return None
-    grid = np.zeros((len(mine), max(block.units for block in mine)))
-    for row, block in enumerate(mine):
-        grid[row, : block.units] = mine[block].numpy() + 2 * theirs[block].numpy()
-    colours = "#f5f6f8", COLOURS[0], COLOURS[4], DARK
-    figure, (axes,) = panels(1, 1.6 + 0.16 * len(grid), stacked=True)
-    axes.imshow(
-        grid,
-        cmap=ListedColormap(colours),
-        vmin=0,
-        vmax=3,
-        aspect="auto",
-        interpolation="antialiased",
-        interpolation_stage="rgba",
-    )
-    axes.set_yticks(range(len(grid)), [str(block.layer) for block in mine], fontsize=7)
-    axes.set(xlabel="neuron", ylabel="layer")
-    keys = [Patch(color=colour, label=name) for name, colour in zip((first, second, "both"), colours[1:], strict=True)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=2)
-    return Section("Map", "The top FFN neurons of the first two tasks.", {"map": figure})
+    layers, left = [block.layer for block in mine], np.zeros(len(mine))
+    sets = [
+        (f"only {first}", [mine[block] & ~theirs[block] for block in mine], COLOURS[5]),
+        ("both", [mine[block] & theirs[block] for block in mine], DARK),
+        (f"only {second}", [~mine[block] & theirs[block] for block in mine], COLOURS[1]),
+    ]
+    figure, (axes,) = panels(1, 1.6 + 0.1 * len(layers))
+    for name, members, colour in sets:
+        counts = np.array([int(one.sum()) for one in members])
+        axes.barh(layers, counts, left=left, color=colour, label=name)
+        left = left + counts
+    axes.set(xlabel="neurons", ylabel="layer")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=2)
+    return Section("Map", "The top FFN neurons that each of the first two tasks has alone, and both.", {"map": figure})

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -57,5 +58,12 @@ def code_digest(kind: type) -> str:
         if (file := Path(getattr(sys.modules.get(one.__module__), "__file__", None) or "")).is_file():
             found.update(file.read_bytes())
         for member in vars(one).values():
-            found.update(marshal.dumps(getattr(getattr(member, "fget", member), "__code__", None), 2))
+            found.update(marshal.dumps(_unplaced(getattr(getattr(member, "fget", member), "__code__", None)), 2))
     return found.hexdigest()
+
+
+def _unplaced(code: Any) -> Any:
+    """Without its file's path, which changes with the environment that it is installed in."""
+    if not isinstance(code, CodeType):
+        return code
+    return code.replace(co_filename="", co_consts=tuple(map(_unplaced, code.co_consts)))

@@ -15,9 +15,11 @@ from parsp_mm.section import Cell, Table
 FORMULA_STARTS = ("=", "+", "-", "@")
 WIDTH_IN_A_PIPE = 200
 NAMED_IN_LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
-NAMED_IN_LATEX |= {"`": "asciigrave", '"': "quotedbl"}
+NAMED_IN_LATEX |= {"`": "asciigrave"}
 LATEX = {ord(sign): rf"\text{name}{{}}" for sign, name in NAMED_IN_LATEX.items()}
 LATEX |= {ord(sign): f"\\{sign}" for sign in "&%$#_{}"} | dict.fromkeys([*range(32), 127], "")
+# In LaTeX's default encoding, only the typewriter font has a straight double quote.
+LATEX[ord('"')] = r"\texttt{\char34}"
 
 
 def shown(cell: Cell) -> str:

@@ -1,5 +1,7 @@
 import json
+import random
 import string
+from statistics import fmean
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ def planted_model(folder):
     with torch.no_grad():
         model.model.embed_tokens.weight.copy_(torch.eye(len(words), 48))
         model.lm_head.weight.copy_(torch.eye(len(words), 48))
+        ffn.down_proj.weight[:, :16] = 0
         for (prompt, neurons), answer in zip(PLANTED.items(), "ab", strict=True):
             for matrix in (ffn.gate_proj, ffn.up_proj):
                 matrix.weight[list(neurons), words.index(prompt)] = 0.3
@@ -121,6 +124,19 @@ def test_random_scores_give_chance_and_so_do_their_halves():
     assert ceiling(first, 0.05, 50, generator).value[0] == pytest.approx(expected, abs=0.006)
 
 
+def test_with_labels_drawn_at_random_the_planted_overlap_falls_to_chance(parsp, planted, no_figures):
+    # A neuron that writes `a` would still help every row that drew it.
+    generator, letters, overlaps = random.Random(0), "cdefghijklmnopqrstuvw", []
+    for _ in range(8):
+        for prompt in PLANTED:
+            rows = [Example(f"{other} {prompt}", generator.choice(letters)) for other in generator.sample(letters, 8)]
+            tiny.write_rows(planted.with_name(f"{prompt}.jsonl"), rows)
+        found = probed(parsp, planted, "probe.causal_rows=0")
+        overlaps.append(found["iou"]["ffn"])
+    # Twice the standard error of eight draws of 10 neurons among 100.
+    assert fmean(overlaps) == pytest.approx(found["chance"], abs=0.04)
+
+
 def test_the_overlap_is_that_of_plain_sets():
     generator = torch.Generator().manual_seed(0)
     first, second = ([torch.randn(5, width, generator=generator) for width in (40, 90)] for _ in range(2))
@@ -189,7 +205,7 @@ def test_a_run_is_probed_at_two_stages_and_they_are_compared(parsp, finished, tm
     for stage in ("base", "animals"):
         assert parsp("probe", finished, "--out", tmp_path / stage, "--after", stage, *settings).status == 0
     before, after = (ProbeResult(tmp_path / stage).summary for stage in ("base", "animals"))
-    assert before["tasks"][:3] == ["colours (answer)", "colours (prompt)", "animals (answer)"]
+    assert before["tasks"][:2] == ["colours (answer)", "animals (answer)"] and "colours (prompt)" in before["tasks"]
     assert parsp("compare", tmp_path / "base", tmp_path / "animals", "--out", tmp_path / "change").status == 0
     first = (tmp_path / "change/tables/change.csv").read_text().splitlines()[1].split(",")
     assert float(first[5]) == pytest.approx(100 * (after["iou"]["ffn"] - before["iou"]["ffn"])) and before != after
@@ -198,15 +214,56 @@ def test_a_run_is_probed_at_two_stages_and_they_are_compared(parsp, finished, tm
     assert "other tasks, rows or settings" in parsp("compare", tmp_path / "base", tmp_path / "other").err
 
 
-def test_three_modalities_are_probed_and_their_rows_are_shown(parsp, tmp_path, no_figures):
-    tiny_media.save(tmp_path / "model", "qwen2_5_omni_thinker")
-    for kind, files in (("image", tiny_media.pictures(tmp_path)), ("audio", tiny_media.clips(tmp_path))):
-        tiny.write_rows(tmp_path / f"{kind}.jsonl", [Example("", name, **{kind: path}) for name, path in files.items()])
-    tiny.write_rows(tmp_path / "text.jsonl", [Example(f"<b>{name}", name) for name in tiny_media.COLOURS])
-    tasks = [{"name": kind, "train": f"{kind}.jsonl"} for kind in ("text", "image", "audio")]
-    (tmp_path / "probe.yaml").write_text(
-        json.dumps({"model": "./model", "probe": {"positions": "media"}, "tasks": tasks})
+def plant_for_each_modality(backbone, rows):
+    """Four of layer 0's neurons fire on each modality's own tokens alone, and write what helps its answers."""
+    ffn, seen, slopes = backbone.decoder_module.layers[0].mlp, [], {}
+    for kind, some in rows.items():
+        for row in map(backbone.encode, some):
+            own = list(row.media[0].places) if row.media else [row.prompt.index(backbone.prompter.tokens("#")[0]) - 1]
+            with (
+                ffn.register_forward_hook(lambda _, args, output: seen.append((args[0], output.requires_grad_()))),
+                backbone.batch([row], plain=True) as batch,
+            ):
+                chance = backbone.logits(batch.inputs, batch.answer_positions)[0].log_softmax(0)[row.targets[0]]
+                inputs, output = seen.pop()
+                slope = torch.autograd.grad(chance, output)[0]
+            slopes.setdefault(kind, []).append((inputs[0, own].detach(), slope[0, own]))
+    inputs = torch.cat([one for some in slopes.values() for one, _ in some])
+    with torch.no_grad():
+        ffn.down_proj.weight.zero_()
+        for number, (kind, own) in enumerate(slopes.items()):
+            wanted = [float(other == kind) for other, some in slopes.items() for one, _ in some for _ in one]
+            neurons = slice(4 * number, 4 * number + 4)
+            ffn.gate_proj.weight[neurons] = ffn.up_proj.weight[neurons] = inputs.pinverse(1e-3) @ torch.tensor(wanted)
+            slope = torch.cat([slope for _, slope in own]).sum(dim=0)
+            ffn.down_proj.weight[:, neurons] = 1e-3 * (slope / slope.norm())[:, None]
+
+
+def test_the_neurons_planted_for_three_modalities_are_found_and_shown(parsp, page, tmp_path):
+    media = {"image": tiny_media.pictures(tmp_path), "audio": tiny_media.clips(tmp_path)}
+    rows = {"text": [Example(f"{start}#<b>", "red") for start in "xz"]}
+    rows |= {kind: [Example("", "red", **{kind: path}) for path in files.values()] for kind, files in media.items()}
+    backbone = tiny_media.adapter("qwen2_5_omni_thinker")
+    backbone.decoder_module.layers[0].mlp.down_proj.weight.data.zero_()
+    plant_for_each_modality(backbone, rows)
+    backbone.save(tmp_path / "model")
+    for kind, some in rows.items():
+        tiny.write_rows(tmp_path / f"{kind}.jsonl", some)
+    tasks = [{"name": kind, "train": f"{kind}.jsonl"} for kind in rows]
+    probe = {"positions": "media", "layers": [0, 0], "top": 0.05, "causal_rows": 0}
+    (tmp_path / "probe.yaml").write_text(json.dumps({"model": "./model", "probe": probe, "tasks": tasks}))
+
+    found, result = probed(parsp, tmp_path / "probe.yaml"), ProbeResult(tmp_path / "out")
+    assert found["units"] == {kind: {"0": list(range(4 * at, 4 * at + 4))} for at, kind in enumerate(rows)}
+    assert [set(result.top_rows(0, 4 * at, 2)["task"]) for at in range(3)] == [{kind} for kind in rows]
+
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(address := (tmp_path / "out/report.html").as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+    assert page.locator("img").evaluate_all("all => all.length > 2 && all.every(one => one.naturalWidth > 0)")
+    assert (
+        page.locator("audio").first.evaluate("async one => { one.muted = true; await one.play(); return one.duration }")
+        > 0
     )
-    assert len(probed(parsp, tmp_path / "probe.yaml")["kinds"]["ffn"]["pairs"]) == 3
-    page = (tmp_path / "out/report.html").read_text()
-    assert all(part in page for part in ("data:image/jpeg", "data:audio/mpeg", "&lt;b&gt;red"))
+    assert "x#<b>" in page.inner_text("body")

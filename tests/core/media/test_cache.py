@@ -6,6 +6,7 @@ import torch
 import tiny_media
 from parsp_mm import Example, ParspError
 from parsp_mm.data.media.cache import cached_features, has_features
+from parsp_mm.hashing import code_digest
 from parsp_mm.model.loading import bind
 from parsp_mm.training.checks.layout import answer_logits
 
@@ -94,3 +95,12 @@ def test_the_longest_unused_features_go_at_the_limit_and_a_strangers_file_stays(
     assert [has_features(letter * 64) for letter in "abc"] == [True, False, True]
     assert "features: 2 files" in parsp("cache").out
     assert "features: 0 files" in parsp("cache", "--clear").out and notes.exists()
+
+
+def test_an_adapter_that_only_moved_keeps_its_features():
+    def digest_of(place, factor):
+        made = {"__name__": "cell"}
+        exec(compile(f"class Mine:\n    def scale(self, all): return [{factor} * x for x in all]", place, "exec"), made)
+        return code_digest(made["Mine"])
+
+    assert digest_of("here.py", 2) == digest_of("there.py", 2) != digest_of("here.py", 3)

@@ -2,7 +2,6 @@ import csv
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from parsp_mm import Section, Table, registry
 from parsp_mm.report.pages import write_comparison, write_run_report
@@ -26,14 +25,6 @@ def hostile(run_copy):
         by_name[ODD_NAME] = by_name.pop("colours")
     write_run_report(run)
     return run
-
-
-@pytest.fixture
-def page():
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=browser).new_page()
 
 
 def test_the_page_is_whole_on_its_own_and_shows_model_output_as_text(page, hostile, tmp_path):
