@@ -27,3 +27,6 @@ tasks:
     test: ${PARSP_DATA}/text/clinc150/data_full.json#test
     max_test_rows: 48
   - {<<: *intents, name: intents 2, options: {task: 2, intents: 4, rows: 24}}
+
+grid:
+  methods: [parsp, {name: lora, lr: 2e-3}, {name: full, lr: 2e-4}]

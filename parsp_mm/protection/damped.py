@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,6 +30,8 @@ class DampedLayer(ConstrainedLayer):
 
     vectors: Tensor
     old_shares: Tensor
+    start_left: Tensor
+    start_values: Tensor
 
     def __init__(self, part: Slice, directions: Directions, scale: float, unit: float) -> None:
         """An entry of `free` counts as `unit` lengths of the residual stream."""
@@ -40,11 +42,18 @@ class DampedLayer(ConstrainedLayer):
         self.register_buffer(
             "vectors", directions.vectors * old_shares.sqrt()[:, None] * scale * unit, persistent=False
         )
+        self.start_from(torch.zeros(part.matrix.rows, 0), self.vectors.new_zeros(0, self.vectors.shape[1]))
+
+    def start_from(self, left: Tensor, values: Tensor) -> None:
+        """A fixed part of the change, which training adds to."""
+        self.register_buffer("start_left", left.to(self.free.device), persistent=False)
+        self.register_buffer("start_values", values.to(self.free.device), persistent=False)
 
     def added(self, inputs: Tensor) -> Tensor:
         # In fp32: the vectors cancel what tasks have in common, which is most of an input.
         with torch.autocast(self.free.device.type, enabled=False):
-            return (inputs.float() @ self.vectors.T @ self.free.T).to(inputs.dtype)
+            left, values = torch.cat([self.free, self.start_left], dim=1), torch.cat([self.vectors, self.start_values])
+            return (inputs.float() @ values.T @ left.T).to(inputs.dtype)
 
     def cost(self) -> Tensor:
         """The squared change on all that is remembered."""
@@ -61,7 +70,11 @@ class DampedLayer(ConstrainedLayer):
         left, values, _ = torch.linalg.svd(free * self._effects, full_matrices=False)
         effects = values.square()
         left = left[:, : int((effects.cumsum(0) < KEPT_EFFECT * effects.sum()).sum()) + 1].contiguous()
-        return Delta(left=left, values=left.T @ free @ vectors, columns=self.part.index)
+        return Delta(
+            left=torch.cat([left, self.start_left.cpu()], dim=1),
+            values=torch.cat([left.T @ free @ vectors, self.start_values.cpu()]),
+            columns=self.part.index,
+        )
 
 
 class DampedUpdate(ConstrainedUpdate):
@@ -72,6 +85,11 @@ class DampedUpdate(ConstrainedUpdate):
     ) -> None:
         super().__init__(layers)
         self._memory, self._stiffness, self._limit, self._allowance = memory, stiffness, limit, allowance
+
+    def start_from(self, deltas: Mapping[str, Delta]) -> None:
+        for layer in self.layers:
+            if (delta := deltas.get(layer.key)) and delta.left is not None:
+                layer.start_from(delta.left, delta.values)
 
     @torch.no_grad()
     def restrain(self) -> None:

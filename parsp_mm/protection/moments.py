@@ -32,6 +32,8 @@ GENERAL_ENERGY = {"deciding": 1.0, "answer": 6.0, "prompt": 1.0, "shared": 30.0}
 NEIGHBOUR_ENERGY = {"deciding": 50.0, "answer": 10.0}
 # The energy that every direction has between them, for what no sample has shown.
 RIDGE = 0.15
+# Taking drift back: how many times general answers count for that, and the rank of what is taken.
+UNDOING_WEIGHT, UNDOING_RANK = 4.0, 32
 
 
 def upper_blocks(backbone: Backbone, share: float) -> list[Block]:
@@ -177,6 +179,16 @@ class Moments(Memory):
             left, values, _ = torch.svd_lowrank(whitened, min(rank + 16, *whitened.shape), niter=2)
         vectors = torch.linalg.solve_triangular(root.T, left[:, :rank], upper=True).T
         return Directions(vectors.contiguous(), values[:rank].square())
+
+    def undoing(self, key: str, change: Tensor, general: "Moments") -> Delta:
+        """The `H` that minimises the energy of `change + H` on general answers, plus that of `H` on all remembered."""
+        name = f"{key.rpartition('.')[0]}.moment"
+        wanted = UNDOING_WEIGHT * general.tensors[name]
+        held = self.tensors[name] + wanted
+        held.diagonal().add_(RIDGE / len(held))
+        whole = -torch.linalg.solve(held, wanted @ change.T).T
+        left = torch.linalg.eigh(whole @ wanted @ whole.T).eigenvectors[:, -UNDOING_RANK:].contiguous()
+        return Delta(left=left, values=left.T @ whole)
 
     def general_inputs(self, source: str) -> Tensor:
         """The sketch of what was remembered first. The norm of a change's product with it is its disturbance."""

@@ -7,6 +7,7 @@ TRAINING: dict[str, Any] = {
     "rows_per_medium": 1,
     "undo_depth": 2,
     "round_each_task": True,
+    "drift_target": None,
     "drift_budget": None,
     "looking_weight": 0.0,
     "encoders": [],

@@ -103,6 +103,8 @@ class Learned(Entry):
     environment: dict[str, str]
     train_rows: int | None = None
     drift: float | None = None
+    drift_is_incidental: bool = False
+    """Whether a later task may take back what this one did to general answers."""
     max_tokens: int | None = None
     overrules: dict[str, list[str]] = field(default_factory=dict)
     """For a correction: each answer that the model gave to its rows before, and those that it is to give instead."""

@@ -242,6 +242,11 @@ class Course:
         return drift(self.backbone, self.run.tensors(BASE_ANSWERS)) if self.run.has(BASE_ANSWERS) else None
 
     @property
+    def keeps_general_memory(self) -> bool:
+        """Whether the first memory is of general answers alone, which taking drift back needs."""
+        return [entry.name for entry in self.record.remembered[:1]] == [OWN_ANCHOR]
+
+    @property
     def _general(self) -> General:
         return General(self.backbone, self.fingerprint)
 
@@ -291,7 +296,8 @@ class Course:
             entry.coverage = dict(zip(names[len(names) - len(shares) :], shares, strict=True))
             for warning in capacity_warnings(entry.coverage, entry.capacity) if shares else ():
                 notice(f"  Warning: {warning}")
-            for count in range(1, len(self.record.remembered) - self.record.setup.training["undo_depth"]):
+            first = 2 if self.keeps_general_memory else 1
+            for count in range(first, len(self.record.remembered) - self.record.setup.training["undo_depth"]):
                 self.run.discard(memory_file(count))
             self.record.memory = memory_file(len(self.record.remembered))
             self.run.add(self.record.memory, memory.tensors)

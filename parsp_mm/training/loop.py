@@ -71,6 +71,8 @@ class Training:
     """For how many of the last tasks the memory is kept as it was before them."""
     round_each_task: bool = False
     """True: on a bf16 model, what each task's merge loses to rounding is gone."""
+    drift_target: float | None = 0.12
+    """Once small tasks have added more drift than this, the damped projection takes some of it back."""
     drift_budget: float | None = None
     """A task's update is scaled down until the run's drift is within it."""
     log_with: Literal["tensorboard", "wandb"] | None = None
@@ -80,7 +82,7 @@ class Training:
         require_positive(
             self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
         )
-        require_positive(self, "drift_budget")
+        require_positive(self, "drift_target", "drift_budget")
         require(isinstance(self.encoders, list), f"encoders must be a list, not {self.encoders!r}")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         for name in ("undo_depth", "weight_decay", "looking_weight"):

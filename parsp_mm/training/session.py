@@ -1,7 +1,6 @@
 """The session: begin a task, let anyone train it, then finish or discard it."""
 
 import math
-from bisect import bisect_left
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -19,6 +18,7 @@ from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.sentences import sentences_of
+from parsp_mm.protection.damped import DampedUpdate
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.moments import Moments
@@ -29,6 +29,7 @@ from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import given_and_wanted, overruled, why_not_learned
 from parsp_mm.training.course import Course
+from parsp_mm.training.drift_control import is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.snapshots import History
@@ -36,7 +37,6 @@ from parsp_mm.training.snapshots import History
 ROWS_FOR_STARTING_HEAD = 1024
 DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
-BUDGET_STEPS = 16
 
 
 def require_answers_alone(task: Task) -> None:
@@ -58,6 +58,7 @@ class Session:
         self.course, self.task, self.backbone, self._scoring = course, task, course.backbone, scoring
         self.lr: float | None = None
         self.history = History()
+        self._drift_is_incidental = False
         self._description = course.describe(task)
         course.mend_memory()
         course.protect_something()
@@ -123,9 +124,13 @@ class Session:
             objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
-        self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
         # A document is there to be learned by heart.
-        if not (task.epochs or settings.epochs or any(row.is_document for row in task.rows("train"))):
+        is_restrained = not (task.epochs or settings.epochs or any(row.is_document for row in task.rows("train")))
+        if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
+            self._drift_is_incidental = True
+            self.update.start_from(to_take_back(course, settings.drift_target))
+        self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
+        if is_restrained:
             self.update.restrain()
 
     def hand_over(self) -> None:
@@ -143,7 +148,7 @@ class Session:
             heads = self.update.trained_heads() if isinstance(self.update, WithHeads) else None
         course.require_untouched()
         norm = self._checked_norm(deltas, kept_apart)
-        share = self._share_within_budget(deltas)
+        share = share_within_budget(course, task.name, deltas)
         deltas, norm = scaled(deltas, share), norm * share
         with merged(weights, deltas), self._with_heads(heads, keep=True):
             entry = self._entry(norm)
@@ -206,25 +211,6 @@ class Session:
             return WithHeads(update, heads, 0 if course.method.keeps_rows else len(course.record.heads(course.stage)))
         return update
 
-    def _share_within_budget(self, deltas: dict[str, Delta]) -> float:
-        course, budget = self.course, self.course.record.setup.training["drift_budget"]
-        if budget is None or not deltas:
-            return 1.0
-
-        def fits(share: float) -> bool:
-            with merged(self.backbone.weights, scaled(deltas, share), keep=False):
-                drift = course.drift()
-            require(drift is not None, "this run has no drift to hold within training.drift_budget")
-            return bool((drift or 0.0) <= budget)
-
-        if fits(1.0):
-            return 1.0
-        # The shares that fit come first.
-        count = bisect_left(range(1, BUDGET_STEPS), True, key=lambda step: not fits(step / BUDGET_STEPS))
-        require(count > 0, f"task '{self.task.name}': the drift budget of {budget:g} is spent; raise it to go on")
-        notice(f"  To keep the drift within {budget:g}, the update is cut to {count / BUDGET_STEPS:.0%} of its size.")
-        return count / BUDGET_STEPS
-
     def _checked_norm(self, deltas: dict[str, Delta], kept_apart: dict[str, Tensor]) -> float:
         norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in kept_apart.values())
@@ -242,6 +228,7 @@ class Session:
             **self._description,
             fingerprint=self.backbone.fingerprint(),
             overrules=self._overrules,
+            drift_is_incidental=self._drift_is_incidental,
             max_tokens=setup.max_tokens,
             stage=self.course.stage + 1,
             method=dict(setup.method),
