@@ -1,4 +1,8 @@
-"""These run wherever a GPU is present, and download nothing."""
+"""On GPUs wherever there are some, and on simulated devices everywhere. Nothing is downloaded."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,3 +61,9 @@ def test_a_steps_passes_never_wait_for_the_device(model_folder, monkeypatch):
 def test_spreading_needs_a_gpu(model_folder):
     with pytest.raises(ParspError, match="among GPUs, and there is none"):
         taught(model_folder, device="spread")
+
+
+def test_on_simulated_devices():
+    tests = Path(__file__).with_name("on_simulated_devices.py")
+    done = subprocess.run([sys.executable, "-m", "pytest", "-qx", tests], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout
