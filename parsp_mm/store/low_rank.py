@@ -18,7 +18,8 @@ from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import update_file
 
 SERVED_RANKS = (8, 16, 32, 64, 128, 256)
-WANTED_EFFECT = 0.995
+# At 0.995, a third of a grounding run's answers changed.
+WANTED_EFFECT = 0.999
 LARGEST_SHARE_OF_BASE = 0.1
 
 
