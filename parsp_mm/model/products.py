@@ -5,13 +5,14 @@ Torch's default, MKL, runs at half the rate on AMD processors. And a CPU without
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parsp_mm.model.blocks import override_forward
+from parsp_mm.model.weights import has_bfloat16
 
 # Below this many weights, preparing a kernel for each new shape costs more than it saves.
 SMALLEST = 2**16
@@ -19,11 +20,6 @@ SMALLEST = 2**16
 
 def large_linears(model: nn.Module) -> list[nn.Linear]:
     return [one for one in model.modules() if type(one) is nn.Linear and one.weight.numel() >= SMALLEST]
-
-
-@cache
-def has_bfloat16() -> bool:
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @contextmanager

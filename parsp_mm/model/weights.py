@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+
+@cache
+def has_bfloat16() -> bool:
+    """A CPU without it is ten times slower in it than in fp32."""
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def shape_of(parameter: nn.Parameter) -> torch.Size:
@@ -34,11 +41,13 @@ class Remainder:
         return whole
 
     def added_to(self, outputs: Tensor, inputs: Tensor) -> Tensor:
-        if (place := (inputs.device, inputs.dtype)) not in self._copies:
+        dtype = torch.float32 if inputs.is_cpu and not has_bfloat16() else inputs.dtype
+        if (place := (inputs.device, dtype)) not in self._copies:
             self._copies[place] = [self.values.to(*place), self.rows.to(inputs.device), self.columns.to(inputs.device)]
         values, rows, columns = self._copies[place]
         read = inputs if len(columns) == inputs.shape[-1] else inputs.index_select(-1, columns)
-        added = nn.functional.linear(read, values).to(outputs.dtype)
+        with torch.autocast(inputs.device.type, enabled=False):
+            added = nn.functional.linear(read.to(dtype), values).to(outputs.dtype)
         return outputs + added if len(rows) == outputs.shape[-1] else outputs.index_add(-1, rows, added)
 
 
