@@ -3,12 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from torch import Tensor
 
 from parsp_mm import ranks
 from parsp_mm.console import notice
+from parsp_mm.data.task import Task
 from parsp_mm.errors import require
+from parsp_mm.methods.parsp import LONG_ANSWER
 from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.deltas import Delta, from_tensors, merged, scaled
 from parsp_mm.protection.moments import Moments
@@ -18,6 +21,12 @@ from parsp_mm.training.course import Course
 BUDGET_STEPS = 16
 # A larger task may well be meant to change how the model answers.
 MOST_ROWS, MOST_TARGETS = 256, 4096
+
+
+def can_be_restrained(task: Task, rows: Sequence[Encoded]) -> bool:
+    """A document is there to be learned by heart, and long answers are made of the same text as general ones."""
+    is_long = fmean(len(row.targets) for row in rows) > LONG_ANSWER
+    return not (task.epochs or is_long or any(row.is_document for row in task.rows("train")))
 
 
 def is_small(rows: Sequence[Encoded]) -> bool:

@@ -29,7 +29,7 @@ from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import given_and_wanted, overruled, why_not_learned
 from parsp_mm.training.course import Course
-from parsp_mm.training.drift_control import is_small, share_within_budget, to_take_back
+from parsp_mm.training.drift_control import can_be_restrained, is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.snapshots import History
@@ -124,8 +124,7 @@ class Session:
             objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
         rows = course.encode(task, "train") + ([] if method.reservoir else old)
-        # A document is there to be learned by heart.
-        is_restrained = not (task.epochs or settings.epochs or any(row.is_document for row in task.rows("train")))
+        is_restrained = not settings.epochs and can_be_restrained(task, rows)
         if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
             self._drift_is_incidental = True
             self.update.start_from(to_take_back(course, settings.drift_target))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiny
-from parsp_mm import Learner
+from parsp_mm import Example, Learner, Task
 from parsp_mm.protection import moments
 from parsp_mm.protection.moments import Moments
 from parsp_mm.store.audit import audit_run
@@ -51,3 +51,10 @@ def test_what_a_task_was_told_to_learn_at_length_is_never_taken_back(model_folde
     learner.learn(tiny.task("animals", lr=1e-7))
     before, after = learner.results["drift"]
     assert after == pytest.approx(before, rel=0.02)
+
+
+def test_long_answers_are_not_restrained():
+    learner = tiny.learner(method={"allowance": 1e-4}, training={"batch_size": 8})
+    learner.learn(Task("long", [Example(word, " ".join([word, "q"] * 40)) for word in "xyz"]))
+    (task,) = learner._course.record.tasks
+    assert max(task.disturbance.values()) > 1e-2 and not task.drift_is_incidental
