@@ -31,6 +31,9 @@ from parsp_mm.model.task_heads import TaskHeads
 from parsp_mm.model.weights import Kernel, Remainder, Weight, shape_of
 from parsp_mm.registry import adapters
 
+BOOKKEEPING = ("transformers_version", "architectures", "_name_or_path", "dtype", "use_cache")
+"""Keys of a model's config that are no part of what it computes from its weights."""
+
 
 class Backbone:
     """The adapter's declarations can be read from it too."""

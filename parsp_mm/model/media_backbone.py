@@ -23,7 +23,7 @@ from parsp_mm.data.media.cache import cached_features, content_key, has_features
 from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.hashing import code_digest, digest, fingerprint
-from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.batches import ROWS_PER_PASS, Encoded, Medium, Span
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import Features, Part
@@ -220,7 +220,7 @@ class MediaBackbone(Backbone):
 
     @cached_property
     def _encoder_key(self) -> str:
-        apart = ("text_config", "transformers_version", "architectures", "_name_or_path", "dtype", "use_cache")
+        apart = ("text_config", *BOOKKEEPING)
         config = {key: value for key, value in self.model.config.to_dict().items() if key not in apart}
         for inner in config.values():
             for key in apart if isinstance(inner, dict) else ():

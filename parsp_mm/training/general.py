@@ -14,7 +14,7 @@ from parsp_mm.data.media.cache import cached_features, stored_features
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import digest
 from parsp_mm.methods.method import Method
-from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts
 from parsp_mm.protection.drift import base_answers
 from parsp_mm.protection.moments import Moments
@@ -56,7 +56,9 @@ class General:
     def _cached(self, what: object, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         # One encoded row stands for the tokenizer, the template and the system prompt.
         asked = [row for _, row in fitting(self.backbone, packaged_prompts("general")[:1])]
-        key = digest(VERSION, what, self.fingerprint, asked, self.backbone.prompter.limit)
+        # The same weights answer otherwise under other multipliers or another scaling of positions.
+        config = {name: value for name, value in self.backbone.config.to_dict().items() if name not in BOOKKEEPING}
+        key = digest(VERSION, what, self.fingerprint, config, asked, self.backbone.prompter.limit)
         if not ranks.is_sharded():
             return ranks.on_first(lambda: cached_features(key, compute))
         if found := ranks.on_first(lambda: stored_features(key)):

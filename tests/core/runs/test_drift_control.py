@@ -58,3 +58,11 @@ def test_long_answers_are_not_restrained():
     learner.learn(Task("long", [Example(word, " ".join([word, "q"] * 40)) for word in "xyz"]))
     (task,) = learner._course.record.tasks
     assert max(task.disturbance.values()) > 1e-2 and not task.drift_is_incidental
+
+
+def test_models_with_the_same_weights_do_not_share_their_base_answers():
+    courses = [tiny.learner(family)._course for family in ("granite", "llama")]
+    assert courses[0].fingerprint == courses[1].fingerprint
+    for course in courses:
+        course.note_base_answers()
+        assert course.drift() == pytest.approx(0, abs=1e-5)
