@@ -1,4 +1,4 @@
-# Three seeds of four methods. Run it into the folder of cifar100-methods, and their first seed is shared.
+# Three seeds of six methods. Run it into the folder of cifar100-methods, and their first seed is shared.
 extends: cifar100-small
 scoring: ends
 grid:
@@ -8,3 +8,5 @@ grid:
     - {label: gpm, name: gpm, threshold: 0.9}
     - {label: gpcns, name: gpcns, threshold: 0.9}
     - {label: sgp+gpcns, name: sgp+gpcns, threshold: 0.9}
+    - {label: cgp, name: cgp, threshold: 0.9}
+    - {label: fs-dgpm, name: fs-dgpm, threshold: 0.9, buffer_rows: 200}

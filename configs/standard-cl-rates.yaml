@@ -26,10 +26,10 @@ grid:
     - {label: mask-only lr=1e-3, lr: 1e-3, null_space: false, calibration_rows: 64}
     - {label: parsp-paper lr=3e-4, name: parsp-paper, lr: 3e-4, calibration_rows: 64, memory_rows: 64}
     - {label: parsp-paper lr=1e-3, name: parsp-paper, lr: 1e-3, calibration_rows: 64, memory_rows: 64}
-    - {name: o-lora, lr: 1e-3}
-    - {name: o-lora, lr: 3e-3}
-    - {name: data, lr: 1e-3}
-    - {name: data, lr: 3e-3}
+    - {name: o-lora, form: simple, lr: 1e-3}
+    - {name: o-lora, form: simple, lr: 3e-3}
+    - {name: data, form: simple, lr: 1e-3}
+    - {name: data, form: simple, lr: 3e-3}
     - {name: osf, lr: 3e-5}
     - {name: osf, lr: 1e-4}
     - {name: osf, lr: 3e-4}

@@ -2,6 +2,7 @@
 
 import random
 import string
+from dataclasses import replace
 from pathlib import Path
 
 from parsp_mm import Example, Source, register_format
@@ -25,8 +26,10 @@ def read_clinc(source: Source) -> list[Example]:
     """One task of a stream: the `task`-th group of `intents`, in a seeded order, with `rows` requests each.
 
     With `tasks`, that many groups one after another, each shuffled, as a file that hides its boundaries has them.
+    `mislabelled` and `copies` spoil the training rows.
     """
-    source.check(options=["task", "tasks", "intents", "rows", "seed", "domains"], parts=["train", "val", "test"])
+    options = ["task", "tasks", "intents", "rows", "seed", "domains", "mislabelled", "copies"]
+    source.check(options=options, parts=["train", "val", "test"])
     path, part = Path(source.location), source.part or "train"
     with expecting(path, "CLINC150's data_full.json, with domains.json beside it"):
         pairs = [(str(text), str(intent)) for text, intent in json_value(path)[part]]
@@ -48,8 +51,21 @@ def read_clinc(source: Source) -> list[Example]:
     examples = []
     for start in range((task - 1) * count, last * count, count):
         group = [row for intent in intents[start : start + count] for row in of(intent)]
+        if part == "train":
+            group = _spoiled(group, _number(source, "mislabelled", 0), _number(source, "copies", 0))
         examples += random.Random(start).sample(group, len(group)) if "tasks" in source.options else group
     return examples
+
+
+def _spoiled(rows: list[Example], percent: int, copies: int) -> list[Example]:
+    """That many in a hundred get another answer of their task, and four rows come that many times more."""
+    generator, answers, rows = random.Random(rows[0].prompt), sorted({row.answer for row in rows}), list(rows)
+    require(
+        0 <= percent <= 100 and (len(answers) > 1 or not percent), "mislabelled is a percentage, of two intents or more"
+    )
+    for at in generator.sample(range(len(rows)), len(rows) * percent // 100):
+        rows[at] = replace(rows[at], answer=generator.choice([one for one in answers if one != rows[at].answer]))
+    return rows + generator.sample(rows, min(4, len(rows))) * copies
 
 
 @register_format("superni")

@@ -71,7 +71,10 @@ def no_figures(monkeypatch):
 def page():
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+    # Imported late, so that the GPU tests run on an image without it.
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=browser).new_page()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, Encoded, plan_passes, sent
+from parsp_mm.model.batches import Batch, Encoded, sent
 
 LOGITS_AT_ONCE = 2**25
 
@@ -63,4 +63,4 @@ def answer_losses(backbone: Backbone, rows: Sequence[Encoded]) -> list[float]:
 
 
 def summed_loss(backbone: Backbone, rows: Sequence[Encoded]) -> float:
-    return sum(sum(answer_losses(backbone, [rows[index] for index in group])) for group in plan_passes(rows))
+    return sum(sum(answer_losses(backbone, [rows[index] for index in group])) for group in backbone.passes(rows))

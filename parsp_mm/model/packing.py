@@ -6,7 +6,7 @@ compatible with gradient checkpointing and with hooks.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,17 +87,21 @@ def _tree_attention(
 
     def attend(part: Part, *states: Tensor) -> Tensor:
         mask = part.visible()
-        grouped, _weights = sdpa_attention_forward(
-            module,
-            _gather(states[0], part.queries),
-            _gather(states[1], part.keys),
-            _gather(states[2], part.keys),
-            None if mask is None else mask.to(query.device),
-            dropout=options.get("dropout", 0.0),
-            scaling=options.get("scaling"),
-            is_causal=mask is None,
-        )
-        return grouped.flatten(0, 1).index_select(0, part.back.to(query.device))
+        # Over short rows, the CPU's backward pass takes over twice as long in bf16.
+        is_widened = value.is_cpu and value.dtype == torch.bfloat16 and query.requires_grad and mask is not None
+        with torch.autocast("cpu", enabled=False) if is_widened else nullcontext():
+            queries, keys, values = (one.float() if is_widened else one for one in states)
+            grouped, _weights = sdpa_attention_forward(
+                module,
+                _gather(queries, part.queries),
+                _gather(keys, part.keys),
+                _gather(values, part.keys),
+                None if mask is None else mask.to(query.device),
+                dropout=options.get("dropout", 0.0),
+                scaling=options.get("scaling"),
+                is_causal=mask is None,
+            )
+        return grouped.flatten(0, 1).index_select(0, part.back.to(query.device)).to(value.dtype)
 
     outputs = [
         checkpoint(attend, part, query, key, value, use_reentrant=False)

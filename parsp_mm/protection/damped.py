@@ -31,7 +31,8 @@ class DampedLayer(ConstrainedLayer):
     vectors: Tensor
     old_shares: Tensor
     start_left: Tensor
-    start_values: Tensor
+    read: Tensor
+    """The vectors, and then those of the fixed part."""
 
     def __init__(self, part: Slice, directions: Directions, scale: float, unit: float) -> None:
         """An entry of `free` counts as `unit` lengths of the residual stream."""
@@ -47,13 +48,13 @@ class DampedLayer(ConstrainedLayer):
     def start_from(self, left: Tensor, values: Tensor) -> None:
         """A fixed part of the change, which training adds to."""
         self.register_buffer("start_left", left.to(self.free.device), persistent=False)
-        self.register_buffer("start_values", values.to(self.free.device), persistent=False)
+        self.register_buffer("read", torch.cat([self.vectors, values.to(self.vectors.device)]), persistent=False)
 
     def added(self, inputs: Tensor) -> Tensor:
         # In fp32: the vectors cancel what tasks have in common, which is most of an input.
         with torch.autocast(self.free.device.type, enabled=False):
-            left, values = torch.cat([self.free, self.start_left], dim=1), torch.cat([self.vectors, self.start_values])
-            return (inputs.float() @ values.T @ left.T).to(inputs.dtype)
+            written = torch.cat([self.free, self.start_left], dim=1)
+            return (inputs.float() @ self.read.T @ written.T).to(inputs.dtype)
 
     def cost(self) -> Tensor:
         """The squared change on all that is remembered."""
@@ -72,7 +73,7 @@ class DampedLayer(ConstrainedLayer):
         left = left[:, : int((effects.cumsum(0) < KEPT_EFFECT * effects.sum()).sum()) + 1].contiguous()
         return Delta(
             left=torch.cat([left, self.start_left.cpu()], dim=1),
-            values=torch.cat([left.T @ free @ vectors, self.start_values.cpu()]),
+            values=torch.cat([left.T @ free @ vectors, self.read[len(vectors) :].cpu()]),
             columns=self.part.index,
         )
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
 from statistics import fmean
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.own_text import continued
 
 ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
@@ -25,7 +24,7 @@ MOST_CHANCE_OF_LAST = 0.9
 def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
     """The rows' prompts, with a token of their subject replaced by like ones, and the model's own answers."""
     prompts = [row.prompt for row in rows]
-    start, end = max(1, _common(prompts)), _common([prompt[::-1] for prompt in prompts])
+    start, end = max(1, common_start(prompts)), common_start(prompt[::-1] for prompt in prompts)
     found = []
     for answer, _ in Counter(row.targets for row in rows).most_common(ROWS):
         own = [row for row in rows if row.targets == answer and not row.media]
@@ -53,7 +52,3 @@ def _stand_ins(backbone: Backbone, token: int, chances: Tensor) -> list[int]:
     others, table = [one for one in likely if words[one] != words[token]], backbone.model.get_input_embeddings().weight
     likeness = cosine_similarity(table[others].float(), table[token].float()[None])
     return [others[at] for at in likeness.argsort(descending=True)[: 4 * ALTERNATIVES].tolist()]
-
-
-def _common(prompts: Sequence[Sequence[int]]) -> int:
-    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.loading import choose_device, choose_dtype
 from parsp_mm.model.losses import LOGITS_AT_ONCE
 from parsp_mm.model.packing import TokenTree
@@ -52,7 +52,7 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     generator = random.Random(0)
     batches = [generator.sample(rows, min(len(rows), training["batch_size"])) for rows in tasks * SAMPLED_BATCHES]
     trained = method.trained_weights(skeleton) * COPIES * FLOAT + max(needs(rows, kept) for rows in batches)
-    longest = [[rows[at] for at in group] for rows in others for group in plan_passes(rows)[-2:]]
+    longest = [[rows[at] for at in group] for rows in others for group in skeleton.passes(rows)]
     passes = max(needs(rows, saved / layers + cached) for rows in longest)
     subspaces = 0.0
     if isinstance(memory := method.new_memory(), Moments):

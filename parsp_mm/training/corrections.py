@@ -8,6 +8,7 @@ from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.decoding import answer
+from parsp_mm.model.evaluation import mean_score
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Learned
 
@@ -16,19 +17,19 @@ ROWS_ASKED = 24
 LONGEST_LABEL = 16
 OVERRULED_SHARE = 0.2
 LEARNED_SHARE = 0.5
+DOUBTFUL_SCORE = 50
 
 
 def _plain(text: str | None) -> str:
     return (text or "").strip().lower()
 
 
-def given_and_wanted(backbone: Backbone, task: Task) -> list[tuple[str, str]]:
-    """The model's answers to some training rows with short answers, beside the true ones."""
+def given_and_wanted(backbone: Backbone, task: Task, least_share: float = 0.0) -> list[tuple[str, str]]:
+    """The model's answers to some training rows with short answers, if more than that share are, and the true ones."""
     examples = [one for row in sample(task.rows("train"), ROWS_ASKED, 0) for one in row.questions() if one.answer]
     rows = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
     asked = [pair for pair in rows if len(pair[1].targets) <= LONGEST_LABEL]
-    # Among long answers, a short one is prose too.
-    if backbone.task_heads or 2 * len(asked) <= len(rows):
+    if backbone.task_heads or len(asked) <= least_share * len(rows):
         return []
     texts = answer(backbone, [row for _, row in asked], LONGEST_LABEL)
     return [
@@ -56,7 +57,14 @@ def without_contradicted(rows: list[dict[str, Any]], corrections: Sequence[Learn
     return marked if any(row["weight"] for row in marked) else [row | {"contradicted": True} for row in rows]
 
 
-def why_not_learned(run: RunFolder, answers: Sequence[tuple[str, str]], task: Task) -> str | None:
+def is_in_doubt(scored: Sequence[dict[str, Any]]) -> bool:
+    """Where near answers earn part of a score, a task can be learned with no answer exactly right."""
+    return mean_score(scored) < DOUBTFUL_SCORE and sum(0 < row["score"] < 100 for row in scored) <= len(scored) / 2
+
+
+def why_not_learned(run: RunFolder, backbone: Backbone, task: Task) -> str | None:
+    # Among long answers, a short one is prose too.
+    answers = given_and_wanted(backbone, task, least_share=0.5)
     right = sum(given == wanted for given, wanted in answers)
     if right >= LEARNED_SHARE * len(answers):
         return None

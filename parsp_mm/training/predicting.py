@@ -14,7 +14,7 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest
-from parsp_mm.model.batches import ROWS_PER_PASS, Encoded, plan_passes
+from parsp_mm.model.batches import ROWS_PER_PASS, Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.training.course import Course
 
@@ -29,7 +29,7 @@ def predictions(course: Course, task: Task, examples: Sequence[Example], limit: 
         some = rows[start : start + ROWS_PER_PASS]
         texts: dict[int, str] = {}
         with course.answering():
-            for group in plan_passes(some):
+            for group in backbone.passes(some, limit):
                 texts |= dict(zip(group, answer(backbone, [some[at] for at in group], limit), strict=True))
         for at, example in enumerate(examples[start : start + ROWS_PER_PASS]):
             found = backbone.read(example, texts[at])

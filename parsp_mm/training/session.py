@@ -16,7 +16,6 @@ from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
-from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.sentences import sentences_of
 from parsp_mm.protection.damped import DampedUpdate
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
@@ -27,7 +26,7 @@ from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, 
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
-from parsp_mm.training.corrections import given_and_wanted, overruled, why_not_learned
+from parsp_mm.training.corrections import given_and_wanted, is_in_doubt, overruled, why_not_learned
 from parsp_mm.training.course import Course
 from parsp_mm.training.drift_control import can_be_restrained, is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
@@ -35,7 +34,6 @@ from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
-DOUBTFUL_SCORE = 50
 NOTABLE_ROUNDING = 0.1
 
 
@@ -165,8 +163,8 @@ class Session:
                 entry.drift = course.drift()
                 # Answering takes a pass, which a task that scores well has no need of.
                 own = scored.get(task.name)
-                if (not own or entry.is_loss or mean_score(own) < DOUBTFUL_SCORE) and (
-                    finding := why_not_learned(course.run, given_and_wanted(self.backbone, task), task)
+                if (not own or entry.is_loss or is_in_doubt(own)) and (
+                    finding := why_not_learned(course.run, self.backbone, task)
                 ):
                     notice(f"  Warning: {finding}")
         course.record.tasks.append(entry)

@@ -205,7 +205,8 @@ def test_a_run_is_probed_at_two_stages_and_they_are_compared(parsp, finished, tm
     for stage in ("base", "animals"):
         assert parsp("probe", finished, "--out", tmp_path / stage, "--after", stage, *settings).status == 0
     before, after = (ProbeResult(tmp_path / stage).summary for stage in ("base", "animals"))
-    assert before["tasks"][:2] == ["colours (answer)", "animals (answer)"] and "colours (prompt)" in before["tasks"]
+    names = "colours", "animals", "general"
+    assert before["tasks"] == [f"{name} ({at})" for at in ("answer", "prompt") for name in names]
     assert parsp("compare", tmp_path / "base", tmp_path / "animals", "--out", tmp_path / "change").status == 0
     first = (tmp_path / "change/tables/change.csv").read_text().splitlines()[1].split(",")
     assert float(first[5]) == pytest.approx(100 * (after["iou"]["ffn"] - before["iou"]["ffn"])) and before != after
@@ -217,6 +218,7 @@ def test_a_run_is_probed_at_two_stages_and_they_are_compared(parsp, finished, tm
 def plant_for_each_modality(backbone, rows):
     """Four of layer 0's neurons fire on each modality's own tokens alone, and write what helps its answers."""
     ffn, seen, slopes = backbone.decoder_module.layers[0].mlp, [], {}
+    ffn.down_proj.weight.data.zero_()
     for kind, some in rows.items():
         for row in map(backbone.encode, some):
             own = list(row.media[0].places) if row.media else [row.prompt.index(backbone.prompter.tokens("#")[0]) - 1]
@@ -230,7 +232,6 @@ def plant_for_each_modality(backbone, rows):
             slopes.setdefault(kind, []).append((inputs[0, own].detach(), slope[0, own]))
     inputs = torch.cat([one for some in slopes.values() for one, _ in some])
     with torch.no_grad():
-        ffn.down_proj.weight.zero_()
         for number, (kind, own) in enumerate(slopes.items()):
             wanted = [float(other == kind) for other, some in slopes.items() for one, _ in some for _ in one]
             neurons = slice(4 * number, 4 * number + 4)
@@ -239,12 +240,11 @@ def plant_for_each_modality(backbone, rows):
             ffn.down_proj.weight[:, neurons] = 1e-3 * (slope / slope.norm())[:, None]
 
 
-def test_the_neurons_planted_for_three_modalities_are_found_and_shown(parsp, page, tmp_path):
+def test_the_neurons_planted_for_three_modalities_are_found_and_shown(parsp, tmp_path, request):
     media = {"image": tiny_media.pictures(tmp_path), "audio": tiny_media.clips(tmp_path)}
     rows = {"text": [Example(f"{start}#<b>", "red") for start in "xz"]}
     rows |= {kind: [Example("", "red", **{kind: path}) for path in files.values()] for kind, files in media.items()}
     backbone = tiny_media.adapter("qwen2_5_omni_thinker")
-    backbone.decoder_module.layers[0].mlp.down_proj.weight.data.zero_()
     plant_for_each_modality(backbone, rows)
     backbone.save(tmp_path / "model")
     for kind, some in rows.items():
@@ -257,8 +257,13 @@ def test_the_neurons_planted_for_three_modalities_are_found_and_shown(parsp, pag
     assert found["units"] == {kind: {"0": list(range(4 * at, 4 * at + 4))} for at, kind in enumerate(rows)}
     assert [set(result.top_rows(0, 4 * at, 2)["task"]) for at in range(3)] == [{kind} for kind in rows]
 
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
+    assert len(found["kinds"]["ffn"]["pairs"]) == 3
+    written = (tmp_path / "out/report.html").read_text()
+    assert all(part in written for part in ("data:image/jpeg", "data:audio/mpeg", "x#&lt;b&gt;"))
+
+    # Asked for only now, so that all the above is checked without a browser too.
+    page, requests = request.getfixturevalue("page"), []
+    page.on("request", lambda sent: requests.append(sent.url))
     page.goto(address := (tmp_path / "out/report.html").as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert page.locator("img").evaluate_all("all => all.length > 2 && all.every(one => one.naturalWidth > 0)")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
@@ -37,4 +38,11 @@ class PeftUpdate(Update):
         wrapped: Any = peft.get_peft_model(self._model, self.config("|".join(paths)))
         undo.callback(wrapped.unload)
         self.layers = {matrix.key: self._model.get_submodule(path) for path, matrix in paths.items()}
+        for layer in self.layers.values():
+            layer.register_forward_pre_hook(_spare_casts)
         return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+
+
+def _spare_casts(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    """peft would widen each input to fp32, only for autocast to narrow it again."""
+    layer.cast_input_dtype_enabled = not torch.is_autocast_enabled(inputs[0].device.type)

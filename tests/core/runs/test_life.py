@@ -17,7 +17,7 @@ from parsp_mm.scratch import Scratch
 from parsp_mm.store import folder as folders
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.training.corrections import overruled, without_contradicted
+from parsp_mm.training.corrections import given_and_wanted, is_in_doubt, overruled, without_contradicted
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 OLD = Path(__file__).parents[2] / "releases"
@@ -247,3 +247,17 @@ def test_a_changed_tokenizer_is_refused_and_a_changed_template_or_wording_is_not
     words.add_tokens(["new"])
     words.save_pretrained(base)
     assert "the tokenizer has changed" in parsp("ask", finished, "red", "--model", base).err
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_doubted"), [([0, 0, 100], True), ([0, 0, 30], True), ([20, 0, 30], False), ([0, 100, 100], False)]
+)
+def test_a_low_score_is_no_sign_of_failure_where_most_rows_earn_part_of_one(scores, is_doubted):
+    assert is_in_doubt([{"score": score, "weight": 1} for score in scores]) == is_doubted
+
+
+def test_a_short_answer_among_long_ones_can_be_overruled_but_does_not_judge_the_task(model_folder):
+    backbone = Learner.from_pretrained(model_folder)._course.backbone
+    task = Task("mixed", [Example("red", "warm"), *(Example(word, "cold " * 20) for word in ("blue", "green"))])
+    assert [wanted for _, wanted in given_and_wanted(backbone, task)] == ["warm"]
+    assert given_and_wanted(backbone, task, least_share=0.5) == []

@@ -10,6 +10,7 @@ import tiny
 from parsp_mm import Learner, registry
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.low_rank import cut_to_rank, summed_changes
+from parsp_mm.store.record import memory_file
 
 PROBE = torch.tensor([[5, 80, 91, 17, 200]])
 
@@ -91,5 +92,7 @@ def test_a_stage_whose_memory_is_gone_is_still_rounded_and_exported(model_folder
     for name in ("colours", "animals"):
         learner.learn(tiny.task(name, 8))
     learner.save(tmp_path / "run")
-    Learner.load(tmp_path / "run", after="colours").export(tmp_path / "plain", dtype="bfloat16")
+    earlier = Learner.load(tmp_path / "run", after="colours")
+    assert not (tmp_path / "run" / memory_file(2)).exists() and (tmp_path / "run" / memory_file(3)).exists()
+    earlier.export(tmp_path / "plain", dtype="bfloat16")
     assert "rounded once" in (tmp_path / "plain/README.md").read_text()
