@@ -1,6 +1,5 @@
 # Chooses the rates of standard-cl-authors, as standard-cl-rates does for the other methods.
 extends: standard-cl-rates
-dtype: bfloat16
 scoring: minimal
 task_defaults: {max_test_rows: 100}
 grid:

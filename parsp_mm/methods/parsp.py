@@ -239,7 +239,7 @@ class Parsp(Method):
         rank, stiffness = round(self.directions * richness), self.stiffness / richness**2
 
         def find() -> list[tuple[Directions, float]]:
-            rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
+            rows = sample(list(dict.fromkeys(lesson.rows)), self.calibration_rows, lesson.seed)
             alone = sample(lesson.sentences, self.calibration_rows, lesson.seed)
             seen = observe(backbone, blocks, rows + alone, self.memory_positions, lesson.seed).items()
             near = neighbours(backbone, rows) if lesson.corrects else []
@@ -266,11 +266,12 @@ class Parsp(Method):
         return update
 
     def _allowed(self, lesson: Lesson, memory: Moments) -> float:
-        """More rows are evidence for a larger change."""
+        """More rows are evidence for a larger change, and copies are not."""
         if not (self.allowance and self.protect_anchors and memory.tensors):
             return math.inf
-        targets = sum(len(row.targets) for row in lesson.rows)
-        return self.allowance * math.sqrt(max(1, len(lesson.rows) / SMALL_ROWS, targets / SMALL_TARGETS))
+        rows = set(lesson.rows)
+        targets = sum(len(row.targets) for row in rows)
+        return self.allowance * math.sqrt(max(1, len(rows) / SMALL_ROWS, targets / SMALL_TARGETS))
 
     def _find_region(self, lesson: Lesson) -> Region:
         if self.neurons:

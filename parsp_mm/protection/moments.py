@@ -140,9 +140,9 @@ class Moments(Memory):
         tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
         # General text fills every direction, so it takes many more positions than there are channels.
         positions = self.positions and self.positions * (8 if self.is_general else 1)
-        seen = observe(
-            backbone, upper_blocks(backbone, self.layer_share), sample(rows, self.rows, seed), positions, seed
-        )
+        # A row that is repeated needs no more protection than any other.
+        rows = sample(list(dict.fromkeys(rows)), self.rows, seed)
+        seen = observe(backbone, upper_blocks(backbone, self.layer_share), rows, positions, seed)
         for block, activity in seen.items():
             source, keys = block.output.source, activity.weighted(energy)
             answers = activity.weighted({kind: energy[kind] for kind in ("deciding", "answer")})

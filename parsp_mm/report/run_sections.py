@@ -183,6 +183,9 @@ def training(run: RunFolder) -> Section | None:
         for task in tasks
     ]
     section = Section("Training", tables=[Table("training", columns, rows)])
+    skipped: list[list[Cell]] = [[task.name, origin] for task in tasks for origin in task.skipped_rows]
+    if skipped:
+        section.tables.append(Table("skipped-rows", ["task", "row that looked mislabelled, and was skipped"], skipped))
     if any(task.losses for task in tasks):
         figure, (axes,) = panels(1, 2.5, stacked=True)
         starts = [sum(len(task.losses) for task in tasks[:number]) for number in range(len(tasks))]

@@ -12,6 +12,7 @@ TRAINING: dict[str, Any] = {
     "looking_weight": 0.0,
     "encoders": [],
     "sentences": False,
+    "skip_mislabelled": False,
 }
 PARSP = {
     "projection": "hard",

@@ -105,6 +105,8 @@ class Learned(Entry):
     drift: float | None = None
     drift_is_incidental: bool = False
     """Whether a later task may take back what this one did to general answers."""
+    skipped_rows: list[str] = field(default_factory=list)
+    """Where the rows are that looked mislabelled, and were not trained on."""
     max_tokens: int | None = None
     overrules: dict[str, list[str]] = field(default_factory=dict)
     """For a correction: each answer that the model gave to its rows before, and those that it is to give instead."""

@@ -71,16 +71,8 @@ class FrozenLayers:
                 override_forward(undo, layout.layer, stored if at == self.count else lambda states, *_, **__: states)
             yield
 
-    @torch.no_grad()
     def _store(self, rows: Sequence[Encoded]) -> None:
-        def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-            flat = args[0].flatten(0, -2).cpu()
-            self._states |= {row: flat[places] for row, places in zip(rows, batch.positions, strict=True)}
-            raise _Reached
-
-        lowest = self._backbone.layouts[self.count].layer
-        with self._backbone.batch(rows) as batch, lowest.register_forward_pre_hook(keep), suppress(_Reached):
-            self._backbone.logits(batch.inputs, batch.answer_positions)
+        self._states |= states_entering(self._backbone, self.count, rows)
 
     @torch.no_grad()
     def _changes_nothing(self) -> bool:
@@ -95,6 +87,24 @@ class FrozenLayers:
         except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
             return False
         return agree(backbone, found, answer_logits(backbone, rows))
+
+
+@torch.no_grad()
+def states_entering(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> dict[Encoded, Tensor]:
+    """Each row's [positions, width] on the CPU, from one pass that ends there."""
+    found: dict[Encoded, Tensor] = {}
+
+    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        flat = args[0].flatten(0, -2).cpu()
+        found.update({row: flat[places] for row, places in zip(rows, batch.positions, strict=True)})
+        # A sharded model must finish the pass that it began.
+        if not ranks.is_sharded():
+            raise _Reached
+
+    module = backbone.layouts[layer].layer
+    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), suppress(_Reached):
+        backbone.logits(batch.inputs, batch.answer_positions)
+    return found
 
 
 def count_frozen(backbone: Backbone, parameters: Sequence[nn.Parameter]) -> int:

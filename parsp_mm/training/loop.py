@@ -63,6 +63,8 @@ class Training:
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     sentences: bool = True
     """Whether each sentence of a document is also trained on its own, so that its facts are recalled elsewhere."""
+    skip_mislabelled: bool = True
+    """Whether the damped projection leaves out, and names, rows whose label the task's other rows contradict."""
     looking_weight: float = 1.0
     """Of the loss that teaches some heads to look inside the box that an answer names."""
     encoders: list[str] = field(default_factory=list)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import PurePath
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest, sample
 from parsp_mm.methods.method import Lesson
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.sentences import sentences_of
 from parsp_mm.protection.damped import DampedUpdate
@@ -31,6 +33,7 @@ from parsp_mm.training.course import Course
 from parsp_mm.training.drift_control import can_be_restrained, is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
+from parsp_mm.training.mislabelled import mislabelled
 from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
@@ -57,6 +60,7 @@ class Session:
         self.lr: float | None = None
         self.history = History()
         self._drift_is_incidental = False
+        self._skipped: list[str] = []
         self._description = course.describe(task)
         course.mend_memory()
         course.protect_something()
@@ -121,7 +125,8 @@ class Session:
             sentences=self._sentences,
             objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
-        rows = course.encode(task, "train") + ([] if method.reservoir else old)
+        rows = self._trusted_rows() if settings.skip_mislabelled else course.encode(task, "train")
+        rows = rows + ([] if method.reservoir else old)
         is_restrained = not settings.epochs and can_be_restrained(task, rows)
         if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
             self._drift_is_incidental = True
@@ -186,6 +191,22 @@ class Session:
         with self.course.answering():
             return given_and_wanted(self.backbone, self.task)
 
+    def _trusted_rows(self) -> list[Encoded]:
+        """A correction is meant to go against the grain, and only frozen layers judge every task alike."""
+        rows, examples = self.course.encode(self.task, "train"), self.task.rows("train")
+        layer = self.course.method.frozen_layers(self.backbone)
+        if not layer or self.task.corrects or len(rows) != len(examples):
+            return rows
+        wrong = mislabelled(self.backbone, layer, rows)
+        # A run folder names no folder of the machine that made it.
+        self._skipped = [PurePath(examples[at].origin).name for at, row in enumerate(rows) if row in wrong]
+        if self._skipped:
+            notice(
+                f"  Warning: {len(self._skipped)} of {len(rows)} rows look mislabelled and are not trained on, such as "
+                f"{self._skipped[0]}. The report lists them. To train on them, set training.skip_mislabelled: false."
+            )
+        return [row for row in rows if row not in wrong]
+
     def _begin_update(self) -> Update:
         course = self.course
         lesson = Lesson(
@@ -226,6 +247,7 @@ class Session:
             fingerprint=self.backbone.fingerprint(),
             overrules=self._overrules,
             drift_is_incidental=self._drift_is_incidental,
+            skipped_rows=self._skipped,
             max_tokens=setup.max_tokens,
             stage=self.course.stage + 1,
             method=dict(setup.method),

@@ -152,3 +152,12 @@ def test_the_long_streams(real_data):
     articles = real_data / "text/fictional_knowledge/fictional_knowledge.json"
     assert len(rows(f"{articles}#mem", format="fictional-knowledge", options={"articles": 2})) == 10
     assert len(rows(real_data / "text/taskmaster/train.jsonl")) == 500
+
+
+def test_clinc_spoils_only_its_training_rows(tmp_path):
+    pairs = [[f"{intent} {number}", intent] for intent in "abc" for number in range(10)]
+    (path := tmp_path / "data_full.json").write_text(json.dumps({"train": pairs, "test": pairs}))
+    options = {"mislabelled": 20, "copies": 3}
+    train, test = (rows(f"{path}#{part}", format="clinc", options=options) for part in ("train", "test"))
+    assert (len(train), len({row.prompt for row in train}), len(test)) == (42, 30, 30)
+    assert [sum(row.answer != row.prompt[0] for row in some) for some in (train[:30], test)] == [6, 0]
