@@ -29,4 +29,4 @@ tasks:
   - {<<: *intents, name: intents 2, options: {task: 2, intents: 4, rows: 24}}
 
 grid:
-  methods: [parsp, {name: lora, lr: 2e-3}, {name: full, lr: 2e-4}]
+  methods: [parsp, {name: lora, lr: 5e-3}, {name: lora, lr: 2e-3}, {name: full, lr: 2e-4}]

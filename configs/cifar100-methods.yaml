@@ -13,7 +13,7 @@ grid:
     - {label: gpm+gpcns, name: gpm+gpcns, threshold: 0.9}
     - {label: trgp+gpcns, name: trgp+gpcns, threshold: 0.9}
     - {label: cgp, name: cgp, threshold: 0.9}
-    - {label: fs-dgpm, name: fs-dgpm, threshold: 0.9, buffer_rows: 200}
+    - {label: fs-dgpm, name: fs-dgpm, threshold: 0.9}
     - {label: owm, name: owm, alpha: 1e-2}
     - {label: adam-nscl, name: adam-nscl}
     - {label: er-res, name: er-res, optimiser: sgd, lr: 0.05, buffer_rows: 200}

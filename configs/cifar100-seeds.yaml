@@ -9,4 +9,5 @@ grid:
     - {label: gpcns, name: gpcns, threshold: 0.9}
     - {label: sgp+gpcns, name: sgp+gpcns, threshold: 0.9}
     - {label: cgp, name: cgp, threshold: 0.9}
-    - {label: fs-dgpm, name: fs-dgpm, threshold: 0.9, buffer_rows: 200}
+    - {label: fs-dgpm, name: fs-dgpm, threshold: 0.9}
+    - {label: fs-dgpm with 200 rows, name: fs-dgpm, threshold: 0.9, buffer_rows: 200}
