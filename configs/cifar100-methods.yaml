@@ -1,4 +1,4 @@
-# cifar100-small under every method. cifar100-rates chose the settings; the buffers are a tenth of the supplement's.
+# cifar100-small under every method. cifar100-rates chose the settings; er-res and a-gem keep a tenth of the supplement's rows.
 extends: cifar100-small
 scoring: ends
 grid:

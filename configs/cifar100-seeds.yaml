@@ -1,4 +1,4 @@
-# Three seeds of six methods. Run it into the folder of cifar100-methods, and their first seed is shared.
+# Three seeds of six methods, and a small buffer. Run it into the folder of cifar100-methods, and their first seed is shared.
 extends: cifar100-small
 scoring: ends
 grid:
