@@ -34,9 +34,10 @@ def mislabelled(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> set[
 
     def find() -> list[bool]:
         start, means = common_start(row.prompt[:-1] for row in judged), {}
-        for group in backbone.passes(judged):
-            for row, states in states_entering(backbone, layer, [judged[at] for at in group]).items():
-                means[row] = normalize(states[start : len(row.prompt)].float(), dim=1).mean(0)
+        with backbone.mixing_types():
+            for group in backbone.passes(judged):
+                for row, states in states_entering(backbone, layer, [judged[at] for at in group]).items():
+                    means[row] = normalize(states[start : len(row.prompt)].float(), dim=1).mean(0)
         points = torch.stack([means[row] for row in judged])
         return contradicted(points, torch.tensor([labels[row.targets] for row in judged])).tolist()
 
