@@ -7,13 +7,15 @@ from functools import partial
 
 from parsp_mm.errors import ParspError, require, unknown
 
-from . import gpu, life, memory, parts, scale, shipping, whole_task
+from . import gpu, ladder, life, memory, parts, scale, shipping, whole_task
 from .harness import Results, show
 
 BENCHMARKS: dict[str, Callable[..., Results]] = {
     "task": whole_task.with_shared_prefix,
     "task-no-prefix": whole_task.without_shared_prefix,
     "matmul": whole_task.matmul_share,
+    "ladder": ladder.rung,
+    "ladder-nf4": partial(ladder.rung, quantization="nf4"),
     "step": parts.training_step,
     "attribution": parts.attribution,
     "selection": parts.selection,

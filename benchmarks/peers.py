@@ -4,19 +4,31 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from parsp_mm import Learner, Task
+from parsp_mm.model.evaluation import mean_score, score_rows
+from parsp_mm.scratch import Scratch
 
-from .harness import Figures
+from .harness import Figures, encoded
 
 EPOCHS, BATCH_SIZE, RATE = 3, 8, 1e-3
 
 
-def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer") -> None:
-    """Our tokens, batch size and schedule; a fused optimiser, batches of like length, and no key-value cache."""
+def with_lora(learner: Learner) -> Any:
     import peft
+
+    return peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+
+
+def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer") -> None:
+    model = with_lora(learner)
+    train_adapter(model, learner, task, trainer)
+    model.merge_and_unload()
+
+
+def train_adapter(model: Any, learner: Learner, task: Task, trainer: str = "Trainer") -> None:
+    """Our tokens, batch size and schedule; a fused optimiser, batches of like length, and no key-value cache."""
     import transformers
 
     backbone = learner._course.backbone
-    model: Any = peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     settings: Figures = {
         "num_train_epochs": EPOCHS,
         "per_device_train_batch_size": BATCH_SIZE,
@@ -46,4 +58,10 @@ def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer") -> N
         else:
             collator = transformers.DataCollatorForSeq2Seq(learner.processor)
             transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), collator, rows).train()
-    model.merge_and_unload().eval()
+    model.eval()
+
+
+def score(learner: Learner, task: Task) -> float:
+    """Of a model that peft has changed, which `Learner.evaluate` would refuse."""
+    backbone = learner._course.backbone
+    return mean_score(score_rows(backbone, task, encoded(backbone, task, "test"), Scratch()))

@@ -5,11 +5,9 @@ from dataclasses import replace
 import torch
 
 from parsp_mm import Learner
-from parsp_mm.model.evaluation import mean_score, score_rows
-from parsp_mm.scratch import Scratch
 
-from .harness import DTYPE, MODEL, Figures, Results, alone, dbpedia, encoded, timed
-from .peers import EPOCHS, train_with_peft
+from .harness import DTYPE, MODEL, Figures, Results, alone, dbpedia, timed
+from .peers import EPOCHS, score, train_with_peft
 
 ROWS = 500
 OURS: dict[str, Figures] = {"parsp": {"name": "parsp"}, "our lora": {"name": "lora"}}
@@ -54,9 +52,7 @@ def _ours(method: Figures, rows: int, shared_prefix: bool) -> Figures:
 def _peer(trainer: str, rows: int, shared_prefix: bool) -> Figures:
     learner, task = _learner({"name": "lora"}, shared_prefix), dbpedia(rows, shared_prefix=shared_prefix)
     seconds, _ = timed(lambda: train_with_peft(learner, task, trainer))
-    backbone = learner._course.backbone
-    scored = score_rows(backbone, task, encoded(backbone, task, "test"), Scratch())
-    return {"seconds": seconds, "accuracy": mean_score(scored)}
+    return {"seconds": seconds, "accuracy": score(learner, task)}
 
 
 def matmul_share(rows: int = 96) -> Results:

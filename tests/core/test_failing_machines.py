@@ -41,3 +41,13 @@ def test_the_benchmark_for_a_gpu_runs_on_a_tiny_shape(monkeypatch, request):
 
     for with_peft in (False, True):
         assert gpu.one_task(random_models.TINY, 2, with_peft)["seconds"] > 0
+
+
+@pytest.mark.parametrize("with_peft", [False, True])
+def test_the_ladder_scores_the_model_that_each_contender_trained(with_peft, monkeypatch, request):
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    from benchmarks import ladder
+
+    figures = ladder.stream(tiny.learner(), [tiny.task("colours")], with_peft)
+    assert figures["drift"] > 0
+    assert figures["AP"] == figures["FP"]
