@@ -1,6 +1,7 @@
 """Peak memory against the rows' length, and against what `--dry-run` expects."""
 
 import json
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,19 +28,24 @@ def long_rows(words: int = 2000) -> Results:
     yield {"own words": 2 * words, "GiB more than with ten": long, "times that of a tenth the length": long / short}
 
 
-def _estimated(words: int, method: str) -> Figures:
+def _estimated(words: int, method: Figures) -> Figures:
     with TemporaryDirectory() as name:
+        # As in the first run on a base model.
+        os.environ["PARSP_CACHE"] = f"{name}/cache"
         # The model's tokenizer cuts each of these words into four tokens.
         rows = random_task(16, 0, words // 4).rows("train")
         (folder := Path(name)).joinpath("rows.jsonl").write_text("\n".join(json.dumps(row.to_dict()) for row in rows))
-        config = {"model": MODEL, "dtype": DTYPE, "method": {"name": method}, "training": {"epochs": 1}}
+        config = {"model": MODEL, "dtype": DTYPE, "method": method, "training": {"epochs": 1}}
         (folder / "c.yaml").write_text(json.dumps(config | {"tasks": [{"name": "rows", "train": "rows.jsonl"}]}))
         cells = plan_runs(str(folder / "c.yaml"))
         expected = dry_run(cells, None).rows[0][-1]
         run_cells(cells, folder / "run")
-    return {"method": method, "tokens a row": words, "estimated GiB": expected}
+    return {**method, "tokens a row": words, "estimated GiB": expected}
 
 
 def estimates(tokens: int = 400) -> Results:
-    for method, length in (("parsp", tokens // 10), ("parsp", tokens), ("lora", tokens)):
-        yield alone(_estimated, length, method)
+    yield alone(_estimated, tokens // 10, {"name": "parsp"})
+    yield alone(_estimated, tokens, {"name": "parsp"})
+    yield alone(_estimated, tokens, {"name": "lora"})
+    yield alone(_estimated, tokens // 4, {"name": "full"})
+    yield alone(_estimated, tokens // 4, {"name": "parsp", "projection": "hard"})

@@ -26,7 +26,7 @@ class Trace:
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     filled: int = 0
     columns: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """Of these modules' inputs, only some are kept."""
+    """If any are given, only those are kept of these modules' inputs, and of all else only its length."""
 
     @torch.no_grad()
     def record(
@@ -42,8 +42,10 @@ class Trace:
         def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
             tensor = states[0] if isinstance(states, tuple | list) else states
             tensor = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
-            if store is self.inputs and module in self.columns and len(self.columns[module]) < tensor.shape[1]:
+            if store is self.inputs and module in self.columns:
                 tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
+            elif self.columns:
+                tensor = tensor.float().norm(dim=1, keepdim=True)
             if module not in store:
                 store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
             store[module][span] = tensor

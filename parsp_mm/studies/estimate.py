@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import ROWS_PER_PASS, Encoded
 from parsp_mm.model.loading import choose_device, choose_dtype
 from parsp_mm.model.losses import LOGITS_AT_ONCE
+from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS, REQUESTS, packaged_prompts
 from parsp_mm.model.packing import TokenTree
+from parsp_mm.protection import drift
+from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import ENERGY, Moments, units_of, upper_blocks
 from parsp_mm.protection.sources import POSITIONS_PER_FOLD
 from parsp_mm.section import Cell
@@ -17,64 +20,93 @@ from parsp_mm.training.frozen_layers import MOST_BYTES
 from parsp_mm.training.workspace import Workspace
 
 COLUMNS = ("run", "weights", "training", "passes", "subspaces", "on the device", "on the host", "in all (GiB)")
-LIBRARIES = 0.6 * 2**30
+LIBRARIES = 0.85 * 2**30
+# Tensors that are freed among others that live on leave holes in the host's heap. Measured with glibc.
+HEAP_SLACK = 1.45
 FLOAT = 4
 # Four bits, and a scale for every 64 entries.
 NF4_BYTES = 0.5 + FLOAT / 64
 # A trained weight, its gradient, Adam's two moments, and a projected or an earlier copy.
 COPIES = 5
-# What a layer keeps for its backward pass, in multiples of the width of the residual stream and of a block's units.
-SAVED = {"ffn": (3, 4), "attention": (3, 5)}
+# What a frozen block keeps for its backward pass beside its input, in multiples of its units' width.
+SAVED = {"ffn": 3, "attention": 4}
 SAMPLED_BATCHES = 20
+ANCHOR_TOKENS = REQUEST_TOKENS + ANSWER_TOKENS
 
 
 def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) -> list[Cell]:
-    """The figures of `COLUMNS`, for one process. Training and the passes without gradients never overlap."""
-    method, training = make_method(config.method).settled(skeleton), config.training
-    size = choose_dtype(config.dtype, choose_device(config.device)).itemsize
+    """The figures of `COLUMNS`, for one process in the first run on a base model, when nothing is cached."""
+    method, device = make_method(config.method).settled(skeleton), choose_device(config.device)
+    size, memory = choose_dtype(config.dtype, device).itemsize, method.new_memory()
     tasks = [workspace.encode(skeleton, task, "train") for task in config.tasks]
     others = [
         workspace.encode(skeleton, task, split)
         for task in (*config.anchors, *config.tasks)
         for split in ("train", "test")
     ]
-    hidden, classes = skeleton.head_module.in_features, skeleton.head_module.out_features
-    layers = len(skeleton.layouts) or 1
-    saved = sum(SAVED[b.kind][0] * hidden + SAVED[b.kind][1] * b.output.columns for b in skeleton.blocks)
+    hidden, layers = skeleton.head_module.in_features, len(skeleton.layouts) or 1
+    # A matrix that trains keeps its input too. The damped projection keeps only a few directions of it.
+    inputs = 0 if isinstance(memory, Moments) else 1
+    saved = sum((1 + inputs) * hidden + (SAVED[b.kind] + inputs) * b.output.columns for b in skeleton.blocks) / layers
     trained_layers = layers - method.frozen_layers(skeleton)
-    kept = trained_layers * (hidden if training["gradient_checkpointing"] else saved / layers) + saved / layers
+    kept = trained_layers * hidden + saved if config.training["gradient_checkpointing"] else trained_layers * saved
     cached = 0 if skeleton.task_heads else 2 * layers * hidden * skeleton.kv_heads / skeleton.heads
 
-    def needs(rows: Sequence[Encoded], per_position: float) -> float:
-        logits = 3 * FLOAT * min(LOGITS_AT_ONCE, classes * sum(len(row.targets) for row in rows))
-        return float(_positions(skeleton, rows) * per_position * size + logits)
+    def needs(positions: int, targets: int, per_position: float) -> float:
+        logits = 3 * FLOAT * min(LOGITS_AT_ONCE, skeleton.head_module.out_features * targets)
+        return float(positions * per_position * size + logits)
 
-    generator = random.Random(0)
-    batches = [generator.sample(rows, min(len(rows), training["batch_size"])) for rows in tasks * SAMPLED_BATCHES]
-    trained = method.trained_weights(skeleton) * COPIES * FLOAT + max(needs(rows, kept) for rows in batches)
-    longest = [[rows[at] for at in group] for rows in others for group in skeleton.passes(rows)]
-    passes = max(needs(rows, saved / layers + cached) for rows in longest)
-    subspaces = 0.0
-    if isinstance(memory := method.new_memory(), Moments):
+    generator, batch_size = random.Random(0), config.training["batch_size"]
+    batches = [generator.sample(rows, min(len(rows), batch_size)) for rows in tasks * SAMPLED_BATCHES]
+    copies = method.trained_weights(skeleton) * COPIES * FLOAT
+    activations = max(needs(*_sizes(skeleton, rows), kept) for rows in batches)
+    sizes = [_sizes(skeleton, [rows[at] for at in group]) for rows in others for group in skeleton.passes(rows)]
+    if not skeleton.task_heads:
+        sizes.append((drift.ROWS_PER_PASS * drift.ANSWER_TOKENS,) * 2)
+    writes_anchor = method.writes_own_anchor and method.protects_anchors and not any(a.train for a in config.anchors)
+    if writes_anchor:
+        sizes.append((ROWS_PER_PASS * ANCHOR_TOKENS, 1))
+    most = max(sum(row.length for row in rows) for rows in tasks)
+    stored, traced = _remembering(skeleton, memory, most, size, writes_anchor=writes_anchor)
+    passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + traced
+    weights = _weights(skeleton, size, is_quantised=bool(config.quantization))
+    on_device, on_host = weights + max(copies + activations, passes), LIBRARIES + HEAP_SLACK * subspaces
+    total = on_device + on_host
+    if device.type == "cpu":
+        # Training never overlaps with remembering.
+        total = LIBRARIES + weights + max(copies + stored + HEAP_SLACK * activations, HEAP_SLACK * (passes + subspaces))
+    amounts = (weights, copies + activations, passes, subspaces, on_device, on_host, total)
+    return [round(amount / 2**30, 2) for amount in amounts]
+
+
+def _remembering(
+    skeleton: Backbone, memory: Memory | None, tokens: int, size: int, *, writes_anchor: bool
+) -> tuple[int, int]:
+    """The bytes that are held throughout a task of that many tokens, and those that are traced to remember it."""
+    if isinstance(memory, Moments):
         channels = [len(block.columns_of(units_of(block))) for block in upper_blocks(skeleton, memory.layer_share)]
-        most = max(sum(row.length for row in rows) for rows in tasks)
-        traced = min(most, len(ENERGY) * (memory.positions or most)) * (sum(channels) + len(channels) * hidden) * FLOAT
-        subspaces = 2 * memory.stored_bytes(channels) + traced + min(MOST_BYTES, most * hidden * size)
-    elif memory:
-        widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()
-        traced = min(memory.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(widths) * FLOAT
-        subspaces = 2 * memory.stored_bytes(widths) + traced
+        frozen_states = min(MOST_BYTES, tokens * skeleton.head_module.in_features * size)
+        of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
+        positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
+        return memory.stored_bytes(channels) + frozen_states, positions * sum(channels) * FLOAT
+    if memory is None:
+        return 0, 0
+    widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()
+    positions = min(memory.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD)
+    return memory.stored_bytes(widths), positions * sum(widths) * FLOAT
+
+
+def _weights(skeleton: Backbone, size: int, *, is_quantised: bool) -> float:
     # Building a model without weights unties them.
     skeleton.model.tie_weights()
-    weights: float = sum(weight.numel() for weight in skeleton.model.parameters()) * size
-    if config.quantization:
-        packed = sum(matrix.rows * matrix.columns for matrix in skeleton.matrices)
-        weights -= packed * (size - NF4_BYTES)
-    device, host = weights + max(trained, passes), LIBRARIES + subspaces
-    return [round(amount / 2**30, 2) for amount in (weights, trained, passes, subspaces, device, host, device + host)]
+    packed = sum(matrix.rows * matrix.columns for matrix in skeleton.matrices) * is_quantised
+    return float(sum(weight.numel() for weight in skeleton.model.parameters()) * size - packed * (size - NF4_BYTES))
 
 
-def _positions(backbone: Backbone, rows: Sequence[Encoded]) -> int:
+def _sizes(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[int, int]:
+    """The positions that a batch of these rows computes, and its targets."""
+    targets = sum(len(row.targets) for row in rows)
     if not backbone.shares_prefixes:
-        return len(rows) * max(row.length for row in rows)
-    return int(TokenTree(choose_device("cpu")).grow([row.inputs for row in rows])[0]["input_ids"].numel())
+        return len(rows) * max(row.length for row in rows), targets
+    inputs, _ = TokenTree(choose_device("cpu")).grow([row.inputs for row in rows])
+    return int(inputs["input_ids"].numel()), targets

@@ -49,6 +49,17 @@ def test_the_moment_and_the_directions_are_those_of_the_formulas():
     torch.testing.assert_close(found.vectors @ against @ found.vectors.T, torch.eye(10), atol=1e-2, rtol=0)
 
 
+def test_the_scale_is_the_length_of_the_residual_stream_over_that_of_the_units():
+    backbone = tiny.adapter()
+    rows, (block,) = tiny.encoded(backbone, "colours", 1), upper_blocks(backbone, 0.3)
+    lengths = []
+    for module in (block.residual, block.output.module):
+        with module.register_forward_pre_hook(lambda _, args: lengths.append(args[0].detach().norm(dim=-1).median())):
+            backbone.model(torch.tensor([rows[0].inputs]))
+    scale = remembered(backbone, rows).tensors[f"{block.output.source}.scale"]
+    assert float(scale) == pytest.approx(float(lengths[0] / lengths[1]), rel=1e-4)
+
+
 def test_the_sketch_estimates_the_disturbance():
     backbone = tiny.adapter()
     memory = remembered(backbone, rows := tiny.encoded(backbone, "colours", 12))

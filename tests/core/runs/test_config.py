@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from parsp_mm import ParspError
-from parsp_mm.studies.grid import plan_runs
+from parsp_mm.studies.grid import dry_run, plan_runs
 
 MISTAKES = {
     "trainng.epochs=1": "unknown key 'trainng'. Did you mean 'training'?",
@@ -128,10 +128,16 @@ def test_a_config_extends_a_neighbour_or_a_packaged_one(config):
         plan_runs(str(mine))
 
 
-def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp, config, model_folder, tmp_path):
+@pytest.fixture
+def shape(model_folder, tmp_path):
+    """A wide model without weights."""
     shape = shutil.copytree(model_folder, tmp_path / "shape", ignore=shutil.ignore_patterns("*.safetensors"))
     settings = json.loads((shape / "config.json").read_text()) | {"hidden_size": 2048, "intermediate_size": 16384}
     (shape / "config.json").write_text(json.dumps(settings))
+    return shape
+
+
+def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp, config, shape, tmp_path):
     options = ["--dry-run", "--out", tmp_path / "run", "--set", f"model={shape}"]
     done = parsp("run", config, *options, "--set", "grid.methods=[lora, {sparsity: 0.05}, full]")
     rows = [line.split() for line in done.out.splitlines() if "seed0" in line]
@@ -142,3 +148,13 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp,
     assert not (tmp_path / "run").exists()
     config.with_name("animals.jsonl").write_text("{")
     assert "animals.jsonl, line 1" in parsp("run", config, *options).err
+
+
+def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape):
+    def subspaces(protects):
+        method = json.dumps({"name": "parsp", "protect_anchors": protects})
+        table = dry_run(plan_runs(str(config), [f"model={shape}", "anchors=[]", f"method={method}"]), None)
+        return table.rows[0][table.columns.index("subspaces")]
+
+    # About 11,000 positions of 4,096 neurons, in place of a small task's.
+    assert subspaces(True) - subspaces(False) == pytest.approx(11_000 * 4096 * 4 / 2**30, abs=0.02)
