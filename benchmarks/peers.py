@@ -62,6 +62,6 @@ def train_adapter(model: Any, learner: Learner, task: Task, trainer: str = "Trai
 
 
 def score(learner: Learner, task: Task) -> float:
-    """Of a model that peft has changed, which `Learner.evaluate` would refuse."""
+    """Of the model as it stands, whether peft or we have trained it."""
     backbone = learner._course.backbone
     return mean_score(score_rows(backbone, task, encoded(backbone, task, "test"), Scratch()))

@@ -43,7 +43,8 @@ class Trace:
             tensor = states[0] if isinstance(states, tuple | list) else states
             tensor = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
             if store is self.inputs and module in self.columns:
-                tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
+                if len(self.columns[module]) < tensor.shape[1]:
+                    tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
             elif self.columns:
                 tensor = tensor.float().norm(dim=1, keepdim=True)
             if module not in store:
