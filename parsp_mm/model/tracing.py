@@ -26,7 +26,9 @@ class Trace:
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     filled: int = 0
     columns: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """If any are given, only those are kept of these modules' inputs, and of all else only its length."""
+    """Of these modules' inputs, only those are kept."""
+    lengths_only: bool = False
+    """Whether all else is kept as [size, 1] lengths."""
 
     @torch.no_grad()
     def record(
@@ -45,7 +47,7 @@ class Trace:
             if store is self.inputs and module in self.columns:
                 if len(self.columns[module]) < tensor.shape[1]:
                     tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
-            elif self.columns:
+            elif self.lengths_only:
                 tensor = tensor.float().norm(dim=1, keepdim=True)
             if module not in store:
                 store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)

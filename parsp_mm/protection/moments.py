@@ -90,7 +90,8 @@ def observe(
             wanted[index][at] = kind
     passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
     order = [kind for group in passes for index in group for kind in wanted[index].values()]
-    found = Trace(len(order), columns={block.output.module: block.columns_of(units_of(block)) for block in blocks})
+    columns = {block.output.module: block.columns_of(units_of(block)) for block in blocks}
+    found = Trace(len(order), columns=columns, lengths_only=True)
     inputs = [module for block in blocks for module in (block.output.module, block.residual)]
     outputs = [module for block in blocks if block.post_norm for module in (block.output.module, block.post_norm)]
     for group in progress(passes, "observing"):

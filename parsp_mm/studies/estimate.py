@@ -63,32 +63,32 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     sizes = [_sizes(skeleton, [rows[at] for at in group]) for rows in others for group in skeleton.passes(rows)]
     if not skeleton.task_heads:
         sizes.append((drift.ROWS_PER_PASS * drift.ANSWER_TOKENS,) * 2)
-    writes_anchor = method.writes_own_anchor and method.protects_anchors and not any(a.train for a in config.anchors)
+    writes_anchor = method.writes_own_anchor and method.protects_anchors
     if writes_anchor:
         sizes.append((ROWS_PER_PASS * ANCHOR_TOKENS, 1))
     most = max(sum(row.length for row in rows) for rows in tasks)
-    stored, traced = _remembering(skeleton, memory, most, size, writes_anchor=writes_anchor)
-    passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + traced
+    stored, traced = _remembering(skeleton, memory, most, writes_anchor=writes_anchor)
+    frozen_states = min(MOST_BYTES, most * hidden * size) * (trained_layers < layers)
+    # The new memory is built beside the old one.
+    passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + frozen_states + traced
     weights = _weights(skeleton, size, is_quantised=bool(config.quantization))
     on_device, on_host = weights + max(copies + activations, passes), LIBRARIES + HEAP_SLACK * subspaces
     total = on_device + on_host
     if device.type == "cpu":
         # Training never overlaps with remembering.
-        total = LIBRARIES + weights + max(copies + stored + HEAP_SLACK * activations, HEAP_SLACK * (passes + subspaces))
+        training = copies + stored + frozen_states + HEAP_SLACK * activations
+        total = LIBRARIES + weights + max(training, HEAP_SLACK * (passes + subspaces))
     amounts = (weights, copies + activations, passes, subspaces, on_device, on_host, total)
     return [round(amount / 2**30, 2) for amount in amounts]
 
 
-def _remembering(
-    skeleton: Backbone, memory: Memory | None, tokens: int, size: int, *, writes_anchor: bool
-) -> tuple[int, int]:
-    """The bytes that are held throughout a task of that many tokens, and those that are traced to remember it."""
+def _remembering(skeleton: Backbone, memory: Memory | None, tokens: int, *, writes_anchor: bool) -> tuple[int, int]:
+    """The memory's bytes, and those that are traced to remember a task of that many tokens."""
     if isinstance(memory, Moments):
         channels = [len(block.columns_of(units_of(block))) for block in upper_blocks(skeleton, memory.layer_share)]
-        frozen_states = min(MOST_BYTES, tokens * skeleton.head_module.in_features * size)
         of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
         positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
-        return memory.stored_bytes(channels) + frozen_states, positions * sum(channels) * FLOAT
+        return memory.stored_bytes(channels), positions * sum(channels) * FLOAT
     if memory is None:
         return 0, 0
     widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()

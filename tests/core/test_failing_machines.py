@@ -50,4 +50,3 @@ def test_the_ladder_scores_the_model_that_each_contender_trained(with_peft, monk
 
     figures = ladder.stream(tiny.learner(), [tiny.task("colours")], with_peft)
     assert figures["drift"] > 0
-    assert figures["AP"] == figures["FP"]

@@ -150,10 +150,13 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp,
     assert "animals.jsonl, line 1" in parsp("run", config, *options).err
 
 
-def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape):
+@pytest.mark.parametrize("anchors", ["[]", "[{name: known, train: animals.jsonl}]"])
+def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape, anchors, monkeypatch):
+    monkeypatch.chdir(config.parent)
+
     def subspaces(protects):
         method = json.dumps({"name": "parsp", "protect_anchors": protects})
-        table = dry_run(plan_runs(str(config), [f"model={shape}", "anchors=[]", f"method={method}"]), None)
+        table = dry_run(plan_runs(str(config), [f"model={shape}", f"anchors={anchors}", f"method={method}"]), None)
         return table.rows[0][table.columns.index("subspaces")]
 
     # About 11,000 positions of 4,096 neurons, in place of a small task's.
