@@ -7,6 +7,7 @@ from parsp_mm.data.media.sounds import MAX_SECONDS
 from parsp_mm.model.speech_adapter import Sounds
 
 from .audio_marker import FLATTEN
+from .recent import OnRecentTransformers
 
 
 @register_adapter("granite")
@@ -28,7 +29,7 @@ class _BareSounds(Sounds):
 
 
 @register_adapter("granite_speech")
-class GraniteSpeech(SpeechAdapter, Granite):
+class GraniteSpeech(SpeechAdapter, Granite, OnRecentTransformers):
     """The checkpoints without a LoRA of their own."""
 
     parts = (_BareSounds,)

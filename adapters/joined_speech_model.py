@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import gelu
-from transformers.configuration_utils import SubConfigSpec
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from .audio_marker import MARKER
@@ -15,14 +14,12 @@ from .audio_marker import MARKER
 MODEL_TYPE = "parsp_joined_speech"
 # Whisper pads every clip to 30 s. Adding only a little silence spares the encoder most of those frames.
 SILENCE_SECONDS = 1.0
+DEFAULT_PARTS = {"text_config": "llama", "audio_config": "whisper"}
 
 
 class JoinedConfig(transformers.PreTrainedConfig):
     model_type = MODEL_TYPE
-    sub_configs_defaults: ClassVar[dict[str, Any]] = {
-        "text_config": SubConfigSpec(config_class=transformers.AutoConfig, model_type="llama"),
-        "audio_config": SubConfigSpec(config_class=transformers.AutoConfig, model_type="whisper"),
-    }
+    sub_configs: ClassVar[dict[str, Any]] = dict.fromkeys(DEFAULT_PARTS, transformers.AutoConfig)
 
     text_config: Any = None
     audio_config: Any = None
@@ -30,6 +27,12 @@ class JoinedConfig(transformers.PreTrainedConfig):
     frames_per_token: int = 4
     pooling: str = "stack"
     tie_word_embeddings: bool = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        for key, family in DEFAULT_PARTS.items():
+            if not isinstance(part := getattr(self, key), transformers.PreTrainedConfig):
+                setattr(self, key, transformers.AutoConfig.for_model(**{"model_type": family, **(part or {})}))
+        super().__post_init__(**kwargs)
 
 
 class JoinedModel(transformers.PreTrainedModel, transformers.GenerationMixin):

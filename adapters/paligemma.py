@@ -7,6 +7,8 @@ from parsp_mm import Convention, VisionAdapter, register_adapter
 from parsp_mm.data.media.boxes import Box, Size
 from parsp_mm.model.vision_adapter import Pictures
 
+from .recent import OnRecentTransformers
+
 # The checkpoints have none. Pictures come first, and a prompt ends with a new line.
 TEMPLATE = (
     "{% for turn in messages %}{% for part in turn.content if part.type == 'image' %}<image>{% endfor %}{% endfor %}"
@@ -38,7 +40,7 @@ class _PaliPictures(Pictures):
 
 
 @register_adapter("paligemma")
-class PaliGemma(VisionAdapter):
+class PaliGemma(VisionAdapter, OnRecentTransformers):
     """PaliGemma 1 and 2. Picture and prompt all attend to each other."""
 
     parts = (_PaliPictures,)

@@ -8,6 +8,7 @@ from parsp_mm.model.speech_adapter import Sounds
 from parsp_mm.model.vision_adapter import Pictures, Videos
 
 from .qwen_vl import Qwen25Vl, with_size_first
+from .recent import OnRecentTransformers
 
 
 @register_adapter("qwen2_audio")
@@ -18,7 +19,7 @@ class Qwen2Audio(SpeechAdapter):
 
 
 @register_adapter("qwen2_5_omni", "qwen2_5_omni_thinker")
-class OmniThinker(SpeechAdapter, Qwen25Vl):
+class OmniThinker(SpeechAdapter, Qwen25Vl, OnRecentTransformers):
     """Only the thinker of Qwen2.5-Omni is loaded and exported. A video is seen, not heard."""
 
     parts = (Sounds, Pictures, Videos)

@@ -4,6 +4,7 @@ import json
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 import transformers
@@ -14,6 +15,7 @@ from parsp_mm import Example, Task, registry
 from parsp_mm.adapters.audio_marker import MARKER, mark_audio
 from parsp_mm.adapters.flm_audio_model import FlmProcessor
 from parsp_mm.adapters.joined_speech_model import JoinedProcessor
+from parsp_mm.adapters.recent import LEAST_VERSION
 from parsp_mm.model.loading import bind
 
 SPECIAL = [
@@ -161,10 +163,13 @@ TYPES = {
     "robobrain-2.5": "qwen3_vl",
     "qwen2_5_omni": "qwen2_5_omni_thinker",
 }
+RECENT = ("granite_speech", "paligemma", "qwen2_5_omni_thinker")
 
 
 def model(name, **changes):
     family = TYPES.get(name, name)
+    if family in RECENT:
+        pytest.importorskip("transformers", minversion=LEAST_VERSION)
     adapter = registry.adapters.get(name)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(CONFIGS[family] | changes)))
     torch.manual_seed(0)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from parsp_mm import ranks
@@ -216,7 +217,11 @@ class MediaBackbone(Backbone):
 
     @cached_property
     def _preprocessing(self) -> str:
-        return digest(self.processor.to_dict() if self.media else None)
+        if not self.media:
+            return digest(None)
+        # With the same settings, PIL and torchvision resize differently.
+        classes = sorted(type(part).__name__ for part in vars(self.processor).values() if hasattr(part, "to_dict"))
+        return digest(self.processor.to_dict(), classes)
 
     @cached_property
     def _encoder_key(self) -> str:
@@ -227,7 +232,9 @@ class MediaBackbone(Backbone):
                 inner.pop(key, None)
         encoders = nn.ModuleList(self.model.get_submodule(path) for path in self.frozen_encoders)
         code = list(map(code_digest, (type(self.adapter), *self.parts)))
-        return digest(FEATURES_VERSION, fingerprint(encoders), config, self._preprocessing, code)
+        return digest(
+            FEATURES_VERSION, transformers.__version__, fingerprint(encoders), config, self._preprocessing, code
+        )
 
     @cached_property
     def _prepared(self) -> set[str]:

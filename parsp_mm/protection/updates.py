@@ -13,6 +13,7 @@ from parsp_mm.errors import require, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Slice
+from parsp_mm.model.checkpointing import is_checkpointing, set_checkpointing
 from parsp_mm.model.weights import Weight
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer, project_off
@@ -77,7 +78,7 @@ def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.
     """Freeze the model and put the update on it. However the block ends, the model is a plain one afterwards."""
     model = backbone.model
     was_trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    was_checkpointing, had = model.is_activation_checkpointing, set(vars(model))
+    was_checkpointing, had = is_checkpointing(model), set(vars(model))
     hooks = {module: set(module._forward_hooks) for module in model.modules() if isinstance(module, nn.Embedding)}
     with ExitStack() as undo:
         for parameter, flag in was_trainable:
@@ -93,8 +94,8 @@ def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.
             # A mixed-precision trainer leaves its wrapper on the model's forward.
             for name in {"forward", "_original_forward"} & (vars(model).keys() - had):
                 delattr(model, name)
-            if model.is_activation_checkpointing and not was_checkpointing:
-                model.activation_checkpointing_disable()
+            if is_checkpointing(model) and not was_checkpointing:
+                set_checkpointing(model, on=False)
                 model.disable_input_require_grads()
                 # Each time that a trainer turns checkpointing on again, transformers loses track of its last hook.
                 for module, before in hooks.items():

@@ -22,6 +22,7 @@ from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.checkpointing import set_checkpointing
 from parsp_mm.model.losses import Wanted, summed_loss, target_losses
 from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.updates import Backward, Update, seeded
@@ -170,7 +171,7 @@ class TaskTrainer:
                 [*rows, *self.reservoir, *chain(*self.sentences.values())],
             )
         if settings.gradient_checkpointing:
-            self.backbone.model.activation_checkpointing_enable()
+            set_checkpointing(self.backbone.model, on=True)
             # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
             self.backbone.model.disable_input_require_grads()
         with self._accelerator() as accelerator:

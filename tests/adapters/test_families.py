@@ -55,8 +55,9 @@ def test_only_families_without_plain_attention_lose_shared_prefixes(family):
     adapter = tiny.adapter(family)
     adapter.shares_prefixes = True
     check_before_training(adapter)
-    # Gemma 2 caps its attention logits, and gpt-oss has sinks.
-    assert adapter.can_share(8) == (not family.startswith(("qwen3_5", "qwen3_next", "lfm2", "gpt_oss", "gemma2")))
+    # Gemma 2 caps its attention logits, which older releases of transformers leave out. gpt-oss has sinks.
+    capped = () if adapter.model._supports_sdpa else ("gemma2",)
+    assert adapter.can_share(8) == (not family.startswith(("qwen3_5", "qwen3_next", "lfm2", "gpt_oss", *capped)))
 
 
 def test_layers_with_linear_attention_offer_their_ffn():

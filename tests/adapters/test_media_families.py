@@ -222,3 +222,11 @@ def test_a_run_refuses_a_processor_that_has_changed(tmp_path, no_figures):
     learner.processor.save_pretrained(folder)
     with pytest.raises(ParspError, match="the processor has changed"):
         Learner.load(tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", tiny_media.RECENT)
+def test_a_family_that_old_transformers_gets_wrong_is_refused_there(name, monkeypatch):
+    model = tiny_media.model(name)
+    monkeypatch.setattr("parsp_mm.adapters.recent.transformers.__version__", "5.17.0")
+    with pytest.raises(ParspError, match=r"needs transformers 5\.27 or later, and this is 5\.17\.0"):
+        bind(name, model, None)

@@ -1,5 +1,6 @@
 """What a real checkpoint or a full device does, brought about by hand."""
 
+import sys
 from unittest.mock import MagicMock
 
 import pytest
@@ -50,3 +51,10 @@ def test_the_ladder_scores_the_model_that_each_contender_trained(with_peft, monk
 
     figures = ladder.stream(tiny.learner(), [tiny.task("colours")], with_peft)
     assert figures["drift"] > 0
+
+
+@pytest.mark.parametrize("name", ["lora", "o-lora", "kl-lora", "osf"])
+def test_without_peft_its_methods_are_refused_before_any_work(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ParspError, match="pip install peft"):
+        tiny.learner(method={"name": name})

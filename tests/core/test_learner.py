@@ -9,6 +9,7 @@ import transformers
 import tiny
 from parsp_mm import DirectUpdate, Learner, Method, ParspError, Task, register_method, registry
 from parsp_mm.methods.method import make_method
+from parsp_mm.model.checkpointing import is_checkpointing
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
 
@@ -202,7 +203,7 @@ def test_after_an_exception_the_model_is_the_plain_one_from_before(tmp_path):
         train_with_trainer(learner, model, task, tmp_path)
         raise KeyboardInterrupt
     assert tiny.same_weights(before, tiny.weights(model))
-    assert (tiny.hooks(model), model.is_activation_checkpointing, learner.results["tasks"]) == (0, False, [])
+    assert (tiny.hooks(model), is_checkpointing(model), learner.results["tasks"]) == (0, False, [])
 
 
 def test_weights_changed_behind_the_learners_back_are_noticed():

@@ -4,6 +4,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tiny
 from parsp_mm import Example, ParspError, Task
+from parsp_mm.model.checkpointing import is_checkpointing
 from parsp_mm.training.loop import rate_factor
 
 
@@ -53,7 +54,7 @@ def test_accumulation_equals_a_larger_batch_when_answers_differ_in_length():
 def test_checkpointing_changes_nothing_and_is_switched_off_again(method):
     plain, checkpointed = trained(method=method), trained(method=method, gradient_checkpointing=True)
     assert tiny.same_weights(tiny.weights(plain.model), tiny.weights(checkpointed.model))
-    assert not checkpointed.model.is_activation_checkpointing
+    assert not is_checkpointing(checkpointed.model)
     assert tiny.hooks(checkpointed.model) == 0
 
 

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import transformers
 
 import tiny_media
 from parsp_mm import Example, ParspError
@@ -49,6 +50,19 @@ def test_features_are_never_taken_from_another_picture_encoder_or_preprocessing(
     found, runs = logits_and_encoder_runs(bind("auto", model, processor), picture)
     assert runs == 1
     assert not torch.allclose(found, usual)
+
+
+@pytest.mark.parametrize("changed", ["backend", "release"])
+def test_features_are_not_taken_from_other_code_with_the_same_settings(picture, changed, monkeypatch):
+    logits_and_encoder_runs(tiny_media.adapter("idefics3"), picture)
+    model, processor = tiny_media.model("idefics3"), tiny_media.processor("idefics3")
+    if changed == "backend":
+        settings = processor.to_dict()
+        processor.image_processor = transformers.Idefics3ImageProcessorPil.from_dict(settings["image_processor"])
+        assert processor.to_dict() == settings
+    else:
+        monkeypatch.setattr("parsp_mm.model.media_backbone.transformers.__version__", "5.99.0")
+    assert logits_and_encoder_runs(bind("auto", model, processor), picture)[1] == 1
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:-9], lambda content: content[:-2] + b"\x01\x02"])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tiny
 from parsp_mm.model.batches import Encoded, plan_passes
+from parsp_mm.model.checkpointing import set_checkpointing
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.losses import answer_losses
 
@@ -54,7 +55,7 @@ def test_shared_prefixes_give_the_plain_gradients(checkpointing):
     model, rows = adapter.model.train(), tiny.encoded(adapter)
     expected = torch.autograd.grad(sum(plain_loss(model, row) for row in rows), list(model.parameters()))
     if checkpointing:
-        model.activation_checkpointing_enable()
+        set_checkpointing(model, on=True)
     with adapter.batch(rows) as batch:
         logits = adapter.logits(batch.inputs, batch.answer_positions)
         torch.nn.functional.cross_entropy(logits, batch.targets, reduction="sum").backward()
