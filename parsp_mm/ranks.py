@@ -1,11 +1,12 @@
 """Several processes under `accelerate launch`. With one, there is nothing to divide or to wait for.
 
 All ranks run the same code in step. They divide rows, agree on every result, and leave all writing to the first.
-If the weights are sharded, every pass needs every rank, so they divide only the rows of a training step.
+If the weights are sharded, every pass needs every rank, so they divide only the rows of a training step,
+and the layers whose statistics they take.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -82,6 +83,18 @@ def gather(own: T) -> list[T]:
 
     state()
     return list(gather_object([own]))
+
+
+def share_of_layers(items: Sequence[T]) -> Sequence[T]:
+    """As `share`, for statistics. Sharded ranks divide those too, since each can watch other layers in one pass."""
+    with in_step():
+        return share(items)
+
+
+def gather_layers(own: Mapping[str, T]) -> dict[str, T]:
+    """What all ranks found for their layers."""
+    with in_step():
+        return {name: one for part in gather(own) for name, one in part.items()}
 
 
 def total(own: "Tensor") -> "Tensor":

@@ -238,24 +238,13 @@ class Parsp(Method):
         richness = min(RICHEST, max(1.0, fmean(len(row.targets) for row in lesson.rows) / LONG_ANSWER))
         rank, stiffness = round(self.directions * richness), self.stiffness / richness**2
 
-        def find() -> list[tuple[Directions, float]]:
-            rows = sample(list(dict.fromkeys(lesson.rows)), self.calibration_rows, lesson.seed)
-            alone = sample(lesson.sentences, self.calibration_rows, lesson.seed)
-            seen = observe(backbone, blocks, rows + alone, self.memory_positions, lesson.seed).items()
-            near = neighbours(backbone, rows) if lesson.corrects else []
-            beside = observe(backbone, blocks, near, self.memory_positions, lesson.seed) if near else {}
-            return [
-                (memory.directions(one.output.source, own, rank, lesson.seed, beside.get(one)), own.scale)
-                for one, own in seen
-            ]
-
-        found = ranks.once(find)
-        entries = sum(block.output.rows * len(own.gains) for block, (own, _) in zip(blocks, found, strict=True))
+        found = self._directions(lesson, memory, rank)
+        entries = sum(block.output.rows * len(found[block.key][0].gains) for block in blocks)
         # So that the default rate is the same step on a model of any size.
         unit = STEP / (replace(self, lr=None).learning_rate(backbone) * math.sqrt(entries))
         layers = [
-            DampedLayer(Slice(block.output, 1, block.columns_of(units_of(block))), *own, unit)
-            for block, own in zip(blocks, found, strict=True)
+            DampedLayer(Slice(block.output, 1, block.columns_of(units_of(block))), *found[block.key], unit)
+            for block in blocks
         ]
         if lesson.corrects:
             update = DampedUpdate(layers, memory, CORRECTING * stiffness, math.inf, math.inf)
@@ -264,6 +253,22 @@ class Parsp(Method):
         update.region = {block.key: units_of(block) for block in blocks}
         notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
         return update
+
+    def _directions(self, lesson: Lesson, memory: Moments, rank: int) -> dict[str, tuple[Directions, float]]:
+        """By block, with the scale of its activity."""
+        backbone, seed = lesson.adapter, lesson.seed
+        blocks = ranks.share_of_layers(upper_blocks(backbone, self.layer_share))
+        rows = sample(list(dict.fromkeys(lesson.rows)), self.calibration_rows, seed)
+        alone = sample(lesson.sentences, self.calibration_rows, seed)
+        seen = observe(backbone, blocks, rows + alone, self.memory_positions, seed)
+        near = ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else []
+        beside = observe(backbone, blocks, near, self.memory_positions, seed) if near else {}
+        return ranks.gather_layers(
+            {
+                block.key: (memory.directions(block.output.source, own, rank, seed, beside.get(block)), own.scale)
+                for block, own in seen.items()
+            }
+        )
 
     def _allowed(self, lesson: Lesson, memory: Moments) -> float:
         """More rows are evidence for a larger change, and copies are not."""

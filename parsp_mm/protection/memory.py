@@ -59,4 +59,4 @@ class Memory(ABC):
         return sorted({key.rpartition(".")[0] for key in self.tensors})
 
     def _with_shares(self, own: dict[str, Tensor]) -> Self:
-        return replace(self, tensors={name: tensor for part in ranks.gather(own) for name, tensor in part.items()})
+        return replace(self, tensors=ranks.gather_layers(own))

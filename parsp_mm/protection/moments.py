@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -135,15 +135,12 @@ class Moments(Memory):
     """Whether the rows to remember stand for all that the base model can do."""
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
-        return replace(self, tensors=ranks.once(lambda: self._with(backbone, rows, seed)))
-
-    def _with(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
         tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
         # General text fills every direction, so it takes many more positions than there are channels.
         positions = self.positions and self.positions * (8 if self.is_general else 1)
         # A row that is repeated needs no more protection than any other.
         rows = sample(list(dict.fromkeys(rows)), self.rows, seed)
-        seen = observe(backbone, upper_blocks(backbone, self.layer_share), rows, positions, seed)
+        seen = observe(backbone, ranks.share_of_layers(upper_blocks(backbone, self.layer_share)), rows, positions, seed)
         for block, activity in seen.items():
             source, keys = block.output.source, activity.weighted(energy)
             answers = activity.weighted({kind: energy[kind] for kind in ("deciding", "answer")})
@@ -153,7 +150,7 @@ class Moments(Memory):
             tensors[f"{source}.sketch"] = torch.cat([earlier, sketch[:, None]], dim=1)
             tensors[f"{source}.moment"] = keys.T @ keys + self.tensors.get(f"{source}.moment", 0)
             tensors[f"{source}.scale"] = self.tensors.get(f"{source}.scale", torch.tensor(activity.scale))
-        return tensors
+        return self._with_shares(tensors)
 
     def stored_bytes(self, widths: Collection[int]) -> int:
         return sum(4 * width**2 for width in widths)

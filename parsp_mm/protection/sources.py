@@ -51,7 +51,10 @@ def inputs_at(
     backbone: Backbone, matrices: Mapping[str, Matrix], rows: Sequence[Encoded], wanted: Sequence[Sequence[int]]
 ) -> Iterator[dict[str, Tensor]]:
     """By source, the inputs at the wanted positions of each row, about a fold's worth at a time."""
-    own = set(ranks.share(list(matrices)))
+    own = set(ranks.share_of_layers(list(matrices)))
+    if ranks.is_sharded():
+        # This rank makes every pass, so no other needs what it sees.
+        matrices = {source: matrix for source, matrix in matrices.items() if source in own}
     for found in _traces(backbone, rows, wanted, [matrix.module for matrix in matrices.values()]):
         chunk = {}
         for source, matrix in matrices.items():
@@ -98,7 +101,9 @@ def sampled_patches(
 ) -> dict[str, Tensor]:
     """By source, about `count` of the vectors that a classifier's matrices read. Each layer has its own positions."""
     matrices = by_source(backbone.matrices)
-    found: dict[str, list[Tensor]] = {source: [] for source in ([only] if only else ranks.share(list(matrices)))}
+    found: dict[str, list[Tensor]] = {
+        source: [] for source in ([only] if only else ranks.share_of_layers(list(matrices)))
+    }
     generators = {source: torch.Generator().manual_seed(seed) for source in found}
 
     def keep(source: str, share: float, _: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -182,5 +187,5 @@ def gradient_rows(
 def stacked_by_source(matrices: Sequence[Matrix], gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         source: torch.cat([gradients[matrix.key] for matrix in matrices if matrix.source == source])
-        for source in ranks.share(list(by_source(matrices)))
+        for source in ranks.share_of_layers(list(by_source(matrices)))
     }

@@ -115,7 +115,7 @@ class Spans(Memory):
             by_matrix = gradient_rows(backbone, backbone.matrices, sample(rows, self.gradient_rows, seed))
             gradients = stacked_by_source(backbone.matrices, by_matrix)
         tensors: State = {}
-        for source in ranks.share(list(matrices)):
+        for source in ranks.share_of_layers(list(matrices)):
             state, none = self.state(source), torch.zeros(0, matrices[source].columns)
             read, gradient = [own.pop(source, none) for own in inputs] or [none], gradients.pop(source, none)
             is_finite = all(one.isfinite().all() for one in (*read, gradient))

@@ -52,7 +52,7 @@ class Subspaces(Memory):
         widths = {source: matrix.columns for source, matrix in by_source(matrices).items()}
         widths |= {block.output.source: block.units for block in backbone.encoder_blocks}
         most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
-        sketches = {source: torch.zeros(widths[source], SKETCHES) for source in ranks.share(list(widths))}
+        sketches = {source: torch.zeros(widths[source], SKETCHES) for source in ranks.share_of_layers(list(widths))}
         tensors = {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] in sketches}
         for number, chunk in enumerate(self._vectors(backbone, matrices, rows, seed)):
             for source in [source for source in sketches if source in chunk]:

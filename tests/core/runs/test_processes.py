@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 SETTINGS = [
     "training={epochs: 2, batch_size: 1, gradient_accumulation: 31}",
     "tasks.1.validation=sizes.jsonl",
-    "grid.methods=[{label: parsp, sparsity: 0.3, rank: 12, lr: 2e-2}, lora, full]",
+    "grid.methods=[{label: parsp, sparsity: 0.3, rank: 12, lr: 2e-2}, {label: damped}, lora, full]",
 ]
 OPTIONS = [word for setting in SETTINGS for word in ("--set", setting)]
 LAUNCHED = """
@@ -49,12 +49,18 @@ import matplotlib.figure
 from parsp_mm import ranks
 from parsp_mm.cli import commands as cli
 from parsp_mm.model import own_text
+from parsp_mm.model.tracing import Trace
 from parsp_mm.protection import drift
 from parsp_mm.training.session import Session
 
 own_text.REQUEST_TOKENS = own_text.ANSWER_TOKENS = drift.ANSWER_TOKENS = 3
 matplotlib.figure.Figure.savefig = lambda *_, **__: None
-finish = Session.finish
+finish, record = Session.finish, Trace.record
+
+def traced(self, *arguments):
+    if self.lengths_only:
+        os.write(1, f"traces {len(self.columns)}\\n".encode())
+    record(self, *arguments)
 
 def watched(self):
     frozen = [one for one in self.backbone.model.parameters() if not one.requires_grad]
@@ -64,7 +70,7 @@ def watched(self):
         os.kill(os.getpid(), signal.SIGKILL)
     finish(self)
 
-Session.finish = watched
+Session.finish, Trace.record = watched, traced
 cli.main()
 """
 
@@ -95,6 +101,8 @@ def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task
     assert "SIGKILL" in done.stderr, done.stderr
     held = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("holds")]
     assert len(held) >= 10 and max(held) <= 0.6 * sum(one.numel() for one in base.values())
+    # Of the three layers that the damped projection trains.
+    assert {line for line in done.stdout.splitlines() if line.startswith("traces")} == {"traces 1", "traces 2"}
     assert [task.name for task in RunFolder.open(tmp_path / "two/killed-seed0").record.tasks] == ["colours"]
     for count in ("two", "one"):
         assert parsp("run", config, "--out", tmp_path / count, *options).status == 0
@@ -108,14 +116,14 @@ def test_two_processes_give_what_one_gives_and_one_finishes_after_a_rank_dies(pa
     """The second rank is killed in the last run of the grid, in the middle of its second task."""
     done = launch("--multi_gpu", LAUNCHED, tmp_path, "run", config, "--out", tmp_path / "two", *OPTIONS)
     assert done.returncode != 0 and "SIGKILL" in done.stderr, done.stderr
-    assert done.stderr.count("Run 3 of 3") == 1, done.stderr
+    assert done.stderr.count("Run 4 of 4") == 1, done.stderr
     assert [task.name for task in RunFolder.open(tmp_path / "two/full-seed0").record.tasks] == ["colours"]
 
     resumed = parsp("run", config, "--out", tmp_path / "two", *OPTIONS)
-    assert (resumed.err.count("already finished"), "resuming after step 1" in resumed.err) == (2, True)
+    assert (resumed.err.count("already finished"), "resuming after step 1" in resumed.err) == (3, True)
     assert parsp("run", config, "--out", tmp_path / "one", *OPTIONS).status == 0
     base = tiny.weights(tiny.model())
-    for name in ("parsp-seed0", "lora-seed0", "full-seed0"):
+    for name in ("parsp-seed0", "damped-seed0", "lora-seed0", "full-seed0"):
         one, two = (RunFolder.open(tmp_path / count / name) for count in ("one", "two"))
         assert parsp("audit", two.path).status == 0
         assert [task.region for task in two.record.tasks] == [task.region for task in one.record.tasks]
