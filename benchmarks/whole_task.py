@@ -1,12 +1,16 @@
 """A whole task against peft's LoRA."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from parsp_mm import Learner
+from parsp_mm.model.products import through_onednn
 
-from .harness import DTYPE, MODEL, Figures, Results, alone, dbpedia, timed
+from .harness import DTYPE, MODEL, Figures, Results, alone, dbpedia, in_turns, timed
 from .peers import EPOCHS, score, train_with_peft
 
 ROWS = 500
@@ -57,13 +61,21 @@ def _peer(trainer: str, rows: int, shared_prefix: bool) -> Figures:
 
 def matmul_share(rows: int = 96) -> Results:
     """The arithmetic of a task's matrix products in each second, against that of one large product."""
-    from torch.utils.flop_counter import FlopCounterMode
-
     learner, task = _learner({"name": "parsp"}, True), replace(dbpedia(rows), test=None)
     learner.learn(replace(task, name="first", max_train_rows=8))
-    with FlopCounterMode(display=False) as counter:
-        learner.learn(replace(task, name="counted"))
+    operations = counted(lambda: learner.learn(replace(task, name="counted")))
     seconds, _ = timed(lambda: learner.learn(task))
     square = torch.randn(2048, 2048).to(learner.model.device, learner.model.dtype)
-    best = 2 * len(square) ** 3 / min(timed(lambda: square @ square)[0] for _ in range(5))
-    yield {"GFLOP/s of one product": best / 1e9, "share reached": counter.get_total_flops() / seconds / best}
+    layer = torch.nn.Linear(len(square), len(square), bias=False).to(square).requires_grad_(False)
+    with through_onednn([layer]):
+        fastest = min(in_turns({"torch": lambda: square @ square, "ours": lambda: layer(square)}, 5).values())
+    best = 2 * len(square) ** 3 / fastest
+    yield {"GFLOP/s of one product": best / 1e9, "share reached": operations / seconds / best}
+
+
+def counted(work: Callable[[], object]) -> int:
+    """The floating-point operations of its matrix products, without those of fused attention on a CPU."""
+    # The counter does not know oneDNN's products.
+    with patch.object(torch.backends.mkldnn, "is_available", lambda: False), FlopCounterMode(display=False) as counter:
+        work()
+    return int(counter.get_total_flops())

@@ -115,6 +115,6 @@ def _rescored(course: Course, remedy: str) -> dict[str, float | None]:
     if losses := [before - after for before, after in pairs if before is not None and after is not None]:
         loss = sum(losses) / len(losses)
         notice(
-            f"The export scores {-loss:+.1f} points against the run." + (f" {remedy}" if loss > NOTABLE_LOSS else "")
+            f"The export scores {-loss:+z.1f} points against the run." + (f" {remedy}" if loss > NOTABLE_LOSS else "")
         )
     return scores

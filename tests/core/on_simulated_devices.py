@@ -53,6 +53,9 @@ def test_the_devices_refuse_to_mix():
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_spread_model_learns_as_on_the_host(name):
+    if name == "o-lora":
+        pytest.importorskip("peft")
+
     def taught(place):
         learner = Learner(place(tiny.model()), tiny.tokenizer(), method=METHODS[name], training={"drift_target": 1e-9})
         return losses_of(learner, [tiny.task(one, 8) for one in ("colours", "animals")]), learner

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from parsp_mm.store.audit import audit_run
 from parsp_mm.training.loop import TaskTrainer
 
 on_gpus = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+with_peft = pytest.mark.skipif(not find_spec("peft"), reason="peft is not installed")
 METHOD = {"sparsity": 0.3, "rank": 12, "lr": 1e-2}
 
 
@@ -33,7 +35,7 @@ def test_a_gpu_gives_the_cpus_regions_and_losses_in_fp32(model_folder):
 @on_gpus
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("device", ["cuda", "spread"])
-@pytest.mark.parametrize("method", [METHOD, {"name": "lora"}, {"name": "sgp+gpcns"}])
+@pytest.mark.parametrize("method", [METHOD, {}, pytest.param({"name": "lora"}, marks=with_peft), {"name": "sgp+gpcns"}])
 def test_a_bf16_stream_passes_its_audit(model_folder, tmp_path, device, method):
     taught(model_folder, method, device=device, dtype="bfloat16").save(tmp_path)
     assert audit_run(tmp_path, device="cuda").failures == []

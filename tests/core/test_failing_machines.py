@@ -12,6 +12,7 @@ import tiny
 from parsp_mm import Learner, ParspError
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.lens import Lens
+from parsp_mm.model.products import through_onednn
 
 
 def raising(error):
@@ -58,3 +59,14 @@ def test_without_peft_its_methods_are_refused_before_any_work(name, monkeypatch)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(ParspError, match="pip install peft"):
         tiny.learner(method={"name": name})
+
+
+def test_the_benchmark_counts_the_products_that_go_through_onednn(monkeypatch, request):
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    from benchmarks.whole_task import counted
+
+    def multiply():
+        with through_onednn([layer := torch.nn.Linear(300, 400)]):
+            layer(torch.ones(5, 300))
+
+    assert counted(multiply) == 2 * 5 * 300 * 400
