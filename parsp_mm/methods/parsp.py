@@ -20,7 +20,7 @@ from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.encoders import encoder_region
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
+from parsp_mm.protection.moments import Directions, Moments, across_answers, observe, units_of, upper_blocks
 from parsp_mm.protection.neighbours import neighbours
 from parsp_mm.protection.region import (
     Region,
@@ -258,7 +258,7 @@ class Parsp(Method):
         """By block, with the scale of its activity."""
         backbone, seed = lesson.adapter, lesson.seed
         blocks = ranks.share_of_layers(upper_blocks(backbone, self.layer_share))
-        rows = sample(list(dict.fromkeys(lesson.rows)), self.calibration_rows, seed)
+        rows = across_answers(lesson.rows, self.calibration_rows, seed)
         alone = sample(lesson.sentences, self.calibration_rows, seed)
         seen = observe(backbone, blocks, rows + alone, self.memory_positions, seed)
         near = ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else []
