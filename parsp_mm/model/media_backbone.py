@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from parsp_mm import ranks
@@ -232,9 +231,7 @@ class MediaBackbone(Backbone):
                 inner.pop(key, None)
         encoders = nn.ModuleList(self.model.get_submodule(path) for path in self.frozen_encoders)
         code = list(map(code_digest, (type(self.adapter), *self.parts)))
-        return digest(
-            FEATURES_VERSION, transformers.__version__, fingerprint(encoders), config, self._preprocessing, code
-        )
+        return digest(FEATURES_VERSION, fingerprint(encoders), config, self._preprocessing, code)
 
     @cached_property
     def _prepared(self) -> set[str]:

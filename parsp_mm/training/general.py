@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-import transformers
 from torch import Tensor
 
 from parsp_mm import ranks
@@ -57,11 +56,9 @@ class General:
     def _cached(self, what: object, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         # One encoded row stands for the tokenizer, the template and the system prompt.
         asked = [row for _, row in fitting(self.backbone, packaged_prompts("general")[:1])]
-        # The same weights answer otherwise under other multipliers, another scaling of positions or other code.
+        # The same weights answer otherwise under other multipliers or another scaling of positions.
         config = {name: value for name, value in self.backbone.config.to_dict().items() if name not in BOOKKEEPING}
-        key = digest(
-            VERSION, transformers.__version__, what, self.fingerprint, config, asked, self.backbone.prompter.limit
-        )
+        key = digest(VERSION, what, self.fingerprint, config, asked, self.backbone.prompter.limit)
         if not ranks.is_sharded():
             return ranks.on_first(lambda: cached_features(key, compute))
         if found := ranks.on_first(lambda: stored_features(key)):

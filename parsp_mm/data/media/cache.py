@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from parsp_mm.console import notice
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.files import checksum
+from parsp_mm.hashing import digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 CHECKSUM_BYTES = 32
 DEFAULT_LIMIT_GB = "20"
 TRIMS_PER_FILL = 20
+# Features are named by a digest, and media by a whole SHA-256.
+OUR_NAME = re.compile("[0-9a-f]{32}|[0-9a-f]{64}")
 _unchecked: dict[Path, float] = {}
 _stand_ins: list[TemporaryDirectory[str]] = []
 
@@ -117,7 +120,7 @@ def entries(kind: str) -> dict[Path, os.stat_result]:
     for path in (cache_folder() / kind).glob("??/*"):
         # Another run may remove it meanwhile.
         with suppress(OSError):
-            if re.fullmatch(rf"{re.escape(path.parent.name)}[0-9a-f]{{62}}", path.name):
+            if path.name.startswith(path.parent.name) and OUR_NAME.fullmatch(path.name):
                 found[path] = path.stat()
     return dict(sorted(found.items(), key=lambda entry: entry[1].st_mtime_ns))
 
@@ -141,7 +144,11 @@ def _count(written: int) -> None:
 
 
 def _features_path(key: str) -> Path:
-    return cache_folder() / "features" / key[:2] / key
+    import transformers
+
+    # Another release may compute other values from the same weights and settings.
+    name = digest(key, transformers.__version__)
+    return cache_folder() / "features" / name[:2] / name
 
 
 def _write(path: Path, content: bytes) -> None:

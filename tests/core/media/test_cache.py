@@ -61,7 +61,7 @@ def test_features_are_not_taken_from_other_code_with_the_same_settings(picture, 
         processor.image_processor = transformers.Idefics3ImageProcessorPil.from_dict(settings["image_processor"])
         assert processor.to_dict() == settings
     else:
-        monkeypatch.setattr("parsp_mm.model.media_backbone.transformers.__version__", "5.99.0")
+        monkeypatch.setattr("transformers.__version__", "5.99.0")
     assert logits_and_encoder_runs(bind("auto", model, processor), picture)[1] == 1
 
 
@@ -102,13 +102,20 @@ def test_the_longest_unused_features_go_at_the_limit_and_a_strangers_file_stays(
     monkeypatch.setenv("PARSP_CACHE_GB", "0.00001")
     (notes := tmp_path / "features/aa/notes.txt").parent.mkdir(parents=True)
     notes.write_text("mine")
-    for age, letter in enumerate("abac"):
-        cached_features(letter * 64, lambda: {"values": torch.zeros(1000)})
-        if age < 2:
-            os.utime(tmp_path / "features" / (letter * 2) / (letter * 64), (age, age))
-    assert [has_features(letter * 64) for letter in "abc"] == [True, False, True]
+    for letter in "abac":
+        cached_features(letter, lambda: {"values": torch.zeros(1000)})
+        for path in tmp_path.glob("features/*/*"):
+            os.utime(path, (path.stat().st_mtime - 60,) * 2)
+    assert [has_features(letter) for letter in "abc"] == [True, False, True]
     assert "features: 2 files" in parsp("cache").out
     assert "features: 0 files" in parsp("cache", "--clear").out and notes.exists()
+
+
+def test_the_command_counts_and_clears_what_a_model_cached(picture, parsp):
+    logits_and_encoder_runs(tiny_media.adapter("idefics3"), picture)
+    assert "features: 1 file" in parsp("cache").out
+    parsp("cache", "--clear")
+    assert not list(picture.parent.glob("cache/features/*/*"))
 
 
 def test_an_adapter_that_only_moved_keeps_its_features():
