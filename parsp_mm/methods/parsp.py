@@ -13,14 +13,15 @@ from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.hashing import sample
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.blocks import Slice
+from parsp_mm.model.batches import across_answers
+from parsp_mm.model.blocks import Block, Slice
 from parsp_mm.model.scaling import located
 from parsp_mm.protection.attribution import Attribution
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.encoders import encoder_region
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import Directions, Moments, across_answers, observe, units_of, upper_blocks
+from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
 from parsp_mm.protection.neighbours import neighbours
 from parsp_mm.protection.region import (
     Region,
@@ -238,7 +239,7 @@ class Parsp(Method):
         richness = min(RICHEST, max(1.0, fmean(len(row.targets) for row in lesson.rows) / LONG_ANSWER))
         rank, stiffness = round(self.directions * richness), self.stiffness / richness**2
 
-        found = self._directions(lesson, memory, rank)
+        found = self._directions(lesson, memory, ranks.share_of_layers(blocks), rank)
         entries = sum(block.output.rows * len(found[block.key][0].gains) for block in blocks)
         # So that the default rate is the same step on a model of any size.
         unit = STEP / (replace(self, lr=None).learning_rate(backbone) * math.sqrt(entries))
@@ -254,10 +255,11 @@ class Parsp(Method):
         notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
         return update
 
-    def _directions(self, lesson: Lesson, memory: Moments, rank: int) -> dict[str, tuple[Directions, float]]:
+    def _directions(
+        self, lesson: Lesson, memory: Moments, blocks: Sequence[Block], rank: int
+    ) -> dict[str, tuple[Directions, float]]:
         """By block, with the scale of its activity."""
         backbone, seed = lesson.adapter, lesson.seed
-        blocks = ranks.share_of_layers(upper_blocks(backbone, self.layer_share))
         rows = across_answers(lesson.rows, self.calibration_rows, seed)
         alone = sample(lesson.sentences, self.calibration_rows, seed)
         seen = observe(backbone, blocks, rows + alone, self.memory_positions, seed)

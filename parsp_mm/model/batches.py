@@ -1,5 +1,6 @@
 """Encoded rows and batches: all that attribution, remembering, training and scoring know of a model's inputs."""
 
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from parsp_mm.hashing import derive_seed
 
 ROWS_PER_PASS = 32
 POSITIONS_PER_PASS = 4096
@@ -171,3 +174,12 @@ def padded_batch(rows: Sequence[Encoded], filler: int, device: torch.device) -> 
     width = max(row.length for row in rows)
     positions = [torch.arange(row.length) + number * width for number, row in enumerate(rows)]
     return Batch(rows, dict(pad([row.inputs for row in rows], filler, device, left=False)), positions)
+
+
+def across_answers(rows: Sequence[Encoded], count: int, seed: int) -> list[Encoded]:
+    """A sample without copies, in which each answer has its share of the rows. A random one can miss a label."""
+    rows = list(dict.fromkeys(rows))
+    if len(rows) <= count:
+        return rows
+    in_order = sorted(random.Random(seed).sample(rows, len(rows)), key=lambda row: derive_seed(seed, row.targets))
+    return [in_order[(2 * at + 1) * len(rows) // (2 * count)] for at in range(count)]

@@ -47,15 +47,6 @@ def units_of(block: Block) -> list[int]:
     return [unit * block.units // count for unit in range(count)]
 
 
-def across_answers(rows: Sequence[Encoded], count: int, seed: int) -> list[Encoded]:
-    """A sample without copies, in which each answer has its share of the rows. A random one can miss a label."""
-    rows = list(dict.fromkeys(rows))
-    if len(rows) <= count:
-        return rows
-    in_order = sorted(random.Random(seed).sample(rows, len(rows)), key=lambda row: derive_seed(seed, row.targets))
-    return [in_order[(2 * at + 1) * len(rows) // (2 * count)] for at in range(count)]
-
-
 def kinds_of_positions(rows: Sequence[Encoded]) -> list[list[str]]:
     common = common_start(row.prompt[:-1] for row in rows) if len(rows) > 1 else 1
     begun = Counter(row.targets[:length] for row in rows for length in range(min(len(row.targets), 32) + 1))

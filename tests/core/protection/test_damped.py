@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from parsp_mm import Learner, ParspError
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import Encoded, across_answers
 from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection import drift, moments
 from parsp_mm.protection.deltas import Delta
@@ -140,6 +140,6 @@ def test_another_trainers_gradients_carry_the_penalty():
 def test_a_few_calibration_rows_hold_each_answer_in_its_share(seed):
     answers = [1] * 40 + [2] * 10 + [3] * 10 + list(range(100, 140))
     rows = [Encoded.of((at,), (answer,)) for at, answer in enumerate(answers)]
-    chosen = moments.across_answers(rows + rows[-1:] * 50, 10, seed)
+    chosen = across_answers(rows + rows[-1:] * 50, 10, seed)
     assert Counter(min(row.targets[0], 100) for row in chosen) == {1: 4, 2: 1, 3: 1, 100: 4}
-    assert moments.across_answers(rows + rows, 100, seed) == rows
+    assert across_answers(rows + rows, 100, seed) == rows
