@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from unittest.mock import patch
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -76,6 +75,6 @@ def matmul_share(rows: int = 96) -> Results:
 def counted(work: Callable[[], object]) -> int:
     """The floating-point operations of its matrix products, without those of fused attention on a CPU."""
     # The counter does not know oneDNN's products.
-    with patch.object(torch.backends.mkldnn, "is_available", lambda: False), FlopCounterMode(display=False) as counter:
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
         work()
     return int(counter.get_total_flops())

@@ -50,7 +50,10 @@ def test_the_ladder_scores_the_model_that_each_contender_trained(with_peft, monk
     monkeypatch.syspath_prepend(request.config.rootpath)
     from benchmarks import ladder
 
-    figures = ladder.stream(tiny.learner(), [tiny.task("colours")], with_peft)
+    learner, tasks = tiny.learner(), [tiny.task(name, metric="nll") for name in list(tiny.WORDS)[:2]]
+    figures = ladder.stream(learner, tasks, with_peft)
+    assert figures["FP"] == pytest.approx(sum(ladder.score(learner, task) for task in tasks) / 2)
+    assert figures["AP"] != figures["FP"]
     assert figures["drift"] > 0
 
 
