@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 from inspect import signature
 from typing import Any, TypeVar
 
@@ -28,6 +29,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise ParspError(message)
+
+
+def require_installed(package: str, user: str) -> None:
+    require(
+        find_spec(package) is not None, f"{user} needs {package}, which is not installed; run `pip install {package}`"
+    )
 
 
 @contextmanager

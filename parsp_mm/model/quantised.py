@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from copy import deepcopy
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from parsp_mm.errors import require, unknown
+from parsp_mm.errors import require, require_installed, unknown
 from parsp_mm.model.weights import Remainder, Weight, shape_of
 
 QUANTIZATIONS = ("nf4",)
@@ -20,7 +19,7 @@ def loading_options(quantization: str | None, dtype: torch.dtype, apart: Iterabl
     if quantization is None:
         return {}
     require(quantization in QUANTIZATIONS, unknown("quantization", quantization, QUANTIZATIONS))
-    require(find_spec("bitsandbytes") is not None, "quantization needs bitsandbytes; run `pip install bitsandbytes`")
+    require_installed("bitsandbytes", "quantization")
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=list(apart)
     )
@@ -37,7 +36,9 @@ def is_nf4(config: Any) -> bool:
     return isinstance(found, BitsAndBytesConfig) and found.load_in_4bit and found.bnb_4bit_quant_type == "nf4"
 
 
-def _unpacked(parameter: nn.Parameter) -> Tensor:
+def plain_values(parameter: Tensor) -> Tensor:
+    if not is_packed(parameter):
+        return parameter.detach()
     from bitsandbytes.functional import dequantize_4bit
 
     values: Tensor = dequantize_4bit(parameter.data, vars(parameter)["quant_state"])
@@ -49,7 +50,7 @@ class Quantised(Weight):
 
     @property
     def values(self) -> Tensor:
-        return _unpacked(self.parameter)
+        return plain_values(self.parameter)
 
     @property
     def shape(self) -> torch.Size:
@@ -81,6 +82,6 @@ def unquantised(model: Any, weights: Iterable[Weight]) -> Any:
     exact = {id(weight.parameter): weight for weight in weights if isinstance(weight, Quantised)}
     state = {}
     for name, one in model.named_parameters(remove_duplicate=False):
-        values = exact[id(one)].exact() if id(one) in exact else _unpacked(one) if is_packed(one) else one.detach()
+        values = exact[id(one)].exact() if id(one) in exact else plain_values(one)
         state[name] = values.to("cpu", model.dtype)
     return type(model).from_pretrained(None, config=config, state_dict=state, dtype=model.dtype)

@@ -15,7 +15,7 @@ def has_bfloat16() -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def shape_of(parameter: nn.Parameter) -> torch.Size:
+def shape_of(parameter: Tensor) -> torch.Size:
     """A quantised one is stored as a column of bytes."""
     return torch.Size(getattr(parameter, "quant_state", parameter).shape)
 

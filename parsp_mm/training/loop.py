@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from parsp_mm import ranks
 from parsp_mm.console import notice, progress
-from parsp_mm.errors import ParspError, require, require_positive
+from parsp_mm.errors import ParspError, require, require_installed, require_positive
 from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
@@ -94,7 +93,8 @@ class Training:
 
 def require_tracker(name: str | None) -> None:
     """Accelerate would pass over a tracker that is not installed in silence."""
-    require(name is None or find_spec(name) is not None, f"log_with: {name} is not installed; run `pip install {name}`")
+    if name is not None:
+        require_installed(name, "log_with")
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:

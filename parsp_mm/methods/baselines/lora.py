@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parsp_mm.errors import require, require_positive
-from parsp_mm.methods.baselines.through_peft import PeftUpdate, require_peft
+from parsp_mm.errors import require, require_installed, require_positive
+from parsp_mm.methods.baselines.through_peft import PeftUpdate
 from parsp_mm.methods.method import Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
@@ -41,7 +41,7 @@ class Lora(Method):
         require(0 <= self.dropout < 1, f"dropout must be from 0 to below 1, not {self.dropout}")
 
     def check(self, backbone: Backbone) -> None:
-        require_peft()
+        require_installed("peft", "this method")
         require_units(backbone)
 
     def trained_weights(self, backbone: Backbone) -> int:

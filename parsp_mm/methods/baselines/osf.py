@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from parsp_mm.errors import require
-from parsp_mm.methods.baselines.through_peft import PeftUpdate, require_peft
+from parsp_mm.errors import require, require_installed
+from parsp_mm.methods.baselines.through_peft import PeftUpdate
 from parsp_mm.methods.method import Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import Delta
@@ -31,7 +31,7 @@ class Osf(Method):
         require(0 < self.preserved_share < 1, f"preserved_share must be between 0 and 1, not {self.preserved_share}")
 
     def check(self, backbone: Backbone) -> None:
-        require_peft()
+        require_installed("peft", "this method")
         require_units(backbone)
 
     def begin(self, lesson: Lesson) -> Update:

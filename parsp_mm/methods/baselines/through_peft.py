@@ -3,20 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.updates import Update
-
-
-def require_peft() -> None:
-    require(find_spec("peft") is not None, "this method needs peft; run `pip install peft`")
 
 
 class PeftUpdate(Update):

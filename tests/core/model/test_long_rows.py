@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 import tiny
-from parsp_mm.model import losses, regrouping
+from parsp_mm.model import losses, products, regrouping
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import decode_from_drafts, decode_plainly
 from parsp_mm.model.packing import TokenTree
 from parsp_mm.model.products import large_linears, through_onednn
+from parsp_mm.model.quantised import plain_values
 
 BACKBONE = tiny.adapter()
 
@@ -78,3 +79,23 @@ def test_the_faster_product_is_a_linear_layer_forwards_and_backwards(dtype, tole
         found = run()
     torch.testing.assert_close(found, run(), atol=tolerance, rtol=tolerance)
     assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+def test_the_faster_product_of_a_quantised_layer_is_that_of_bitsandbytes(dtype, tolerance, monkeypatch):
+    from bitsandbytes.nn import Linear4bit
+
+    monkeypatch.setattr("parsp_mm.model.products.has_bfloat16", lambda: False)
+    torch.manual_seed(0)
+    layer = Linear4bit(256, 320, compute_dtype=dtype, quant_type="nf4").to(dtype).to("cpu")
+    inputs, unpackings = torch.randn(2, 7, 256, dtype=dtype, requires_grad=True), []
+
+    def run():
+        outputs = layer(inputs)
+        return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, layer.bias])
+
+    monkeypatch.setattr(products, "plain_values", lambda weight: unpackings.append(1) or plain_values(weight))
+    with through_onednn(large_linears(layer)):
+        found = run()
+    assert len(unpackings) == 2 * torch.backends.mkldnn.is_available()
+    torch.testing.assert_close(found, run(), atol=tolerance, rtol=tolerance)
