@@ -157,6 +157,7 @@ CONFIGS = {
 }
 TYPES = {
     "smolvlm-halves": "smolvlm",
+    "smolvlm-centred": "smolvlm",
     "llava-halves": "llava",
     "robobrain-2.0": "qwen2_5_vl",
     "robobrain-2.0-thinking": "qwen2_5_vl",

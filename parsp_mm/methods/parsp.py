@@ -30,6 +30,7 @@ from parsp_mm.protection.region import (
     random_region,
     region_size,
     region_slices,
+    writes_maps,
 )
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
@@ -290,9 +291,17 @@ class Parsp(Method):
         looking = {block.key: heads for block, heads in looking_heads(backbone).items()} if lesson.is_guided else {}
         if (taken := region_size(backbone, looking) / backbone.size) > sparsity / 2:
             looking, taken = {}, 0.0
+        floor = min(block.layer for block in looking_heads(backbone)) if looking and writes_maps(backbone) else 0
+        # The layers below the floor run only once. It gives way where the region would be cramped above it.
+        floor *= 2 * sparsity <= 1 - floor / len(backbone.layouts)
         attribution = Attribution.measure(backbone, rows, self.answer_positions)
         region = attributed_region(
-            backbone, attribution, sparsity - taken, exact=self.attribution == "exact", depth_cost=self.depth_cost
+            backbone,
+            attribution,
+            sparsity - taken,
+            exact=self.attribution == "exact",
+            depth_cost=self.depth_cost,
+            floor=floor,
         )
         return region | {key: sorted({*region.get(key, ()), *heads}) for key, heads in looking.items()}
 

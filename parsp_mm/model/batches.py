@@ -44,7 +44,7 @@ class Encoded:
     media: tuple[Span, ...] = ()
     was_cut: bool = False
     focus: tuple[float, ...] = ()
-    """Where the answer names a place: its share in each placeholder of the first medium."""
+    """Where the answer names a place: how much of each placeholder of the first medium it covers."""
     window: int = 0
     """Its number among the rows that one long example was divided into."""
     closing: tuple[int, ...] = ()

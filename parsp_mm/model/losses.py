@@ -1,7 +1,6 @@
 """The loss at a batch's targets, without ever holding the logits of all of them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +11,23 @@ from parsp_mm.model.batches import Batch, Encoded, sent
 
 LOGITS_AT_ONCE = 2**25
 
-
-class Wanted(NamedTuple):
-    """For each target, the tokens that are right."""
-
-    tokens: Tensor
-    """[targets, choices]"""
-    shares: Tensor
-    """[targets, choices], which add up to 1."""
-    handicaps: Tensor
-    """[targets, choices], by which their logits are first lowered."""
-
-    @classmethod
-    def only(cls, targets: Tensor, handicaps: Tensor | None = None) -> Self:
-        zeros = torch.zeros(len(targets), 1)
-        return cls(targets[:, None], zeros + 1, zeros if handicaps is None else handicaps[:, None])
+Objective = Callable[[Backbone, Batch], Tensor]
+"""A batch's loss, summed over its targets."""
 
 
-def target_losses(backbone: Backbone, batch: Batch, wanted: Wanted | None = None) -> Tensor:
-    """One for each target."""
+def target_losses(backbone: Backbone, batch: Batch, handicaps: Tensor | None = None) -> Tensor:
+    """One for each target, whose logit is first lowered by its handicap."""
+    targets = batch.targets[:, None]
+    owed = torch.zeros(targets.shape) if handicaps is None else handicaps[:, None]
+    return -log_chances(backbone, batch, targets, owed)[:, 0]
+
+
+def log_chances(backbone: Backbone, batch: Batch, tokens: Tensor, handicaps: Tensor) -> Tensor:
+    """Of some tokens in each target's place, with their logits lowered by the handicaps. All are [targets, tokens]."""
     positions, size = batch.answer_positions, max(1, LOGITS_AT_ONCE // backbone.head_module.out_features)
-    given = [sent(one, backbone.device) for one in wanted or Wanted.only(batch.targets)]
+    given = [sent(one, backbone.device) for one in (tokens, handicaps)]
     if len(positions) <= size or backbone.task_heads:
-        return _losses(backbone.logits(batch.inputs, positions), *given)
+        return _log_chances(backbone.logits(batch.inputs, positions), *given)
     states: list[Tensor] = []
 
     def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -42,7 +35,7 @@ def target_losses(backbone: Backbone, batch: Batch, wanted: Wanted | None = None
 
     def of_part(some: Tensor, *own: Tensor) -> Tensor:
         logits, cap = backbone.head_module(some).float() * backbone.logit_scale, backbone.logit_cap
-        return _losses(logits if cap is None else cap * torch.tanh(logits / cap), *own)
+        return _log_chances(logits if cap is None else cap * torch.tanh(logits / cap), *own)
 
     with backbone.head_module.register_forward_pre_hook(keep):
         backbone.logits(batch.inputs, positions[:1])
@@ -50,8 +43,8 @@ def target_losses(backbone: Backbone, batch: Batch, wanted: Wanted | None = None
     return torch.cat([checkpoint(of_part, *part, use_reentrant=False) for part in parts])
 
 
-def _losses(logits: Tensor, tokens: Tensor, shares: Tensor, handicaps: Tensor) -> Tensor:
-    return -(logits.scatter_add(1, tokens, -handicaps).log_softmax(dim=1).gather(1, tokens) * shares).sum(dim=1)
+def _log_chances(logits: Tensor, tokens: Tensor, handicaps: Tensor) -> Tensor:
+    return logits.scatter_add(1, tokens, -handicaps).log_softmax(dim=1).gather(1, tokens)
 
 
 @torch.no_grad()
@@ -62,5 +55,11 @@ def answer_losses(backbone: Backbone, rows: Sequence[Encoded]) -> list[float]:
     return [float(part.sum()) for part in losses.split([len(row.targets) for row in rows])]
 
 
-def summed_loss(backbone: Backbone, rows: Sequence[Encoded]) -> float:
-    return sum(sum(answer_losses(backbone, [rows[index] for index in group])) for group in backbone.passes(rows))
+@torch.no_grad()
+def summed_loss(backbone: Backbone, rows: Sequence[Encoded], objective: Objective | None = None) -> float:
+    """By default the cross-entropy."""
+    total = 0.0
+    for group in backbone.passes(rows):
+        with backbone.batch([rows[index] for index in group]) as batch:
+            total += float(objective(backbone, batch) if objective else target_losses(backbone, batch).sum())
+    return total

@@ -69,7 +69,7 @@ class Part(ABC):
         return found
 
     def focus(self, example: Example, placeholders: int) -> tuple[float, ...]:
-        """For each placeholder, its share of the place that the answer names."""
+        """For each placeholder, how much of it lies in the place that the answer names."""
         return ()
 
     def worded(self, example: Example) -> Example:

@@ -61,8 +61,10 @@ class MediaBackbone(Backbone):
             at = end - 1 - before
             tokens[at:end], trained[at:end], start = expansion, [0] * len(expansion), at + len(expansion)
             spans.append(Span(medium, tuple(place for place in range(at, start) if tokens[place] < 0)))
-        focus = self.media["image"].focus(example, len(spans[0].places)) if example.image and example.box else ()
-        return replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans), focus=focus)
+        row = replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans))
+        if example.box and spans and (first := spans[0]).places[-1] < len(row.prompt):
+            return replace(row, focus=self.media[first.medium.kind].focus(example, len(first.places)))
+        return row
 
     def worded(self, example: Example) -> Example:
         for part in self.media.values():

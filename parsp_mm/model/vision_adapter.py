@@ -10,10 +10,13 @@ import numpy as np
 from parsp_mm.data.examples import Example
 from parsp_mm.data.media.boxes import DEFAULT_BOX, DEFAULT_POINT, Convention, Size
 from parsp_mm.data.media.cache import content_key
+from parsp_mm.data.media.coverage import covered
 from parsp_mm.data.media.images import image_file, image_size, load_image
 from parsp_mm.data.media.videos import load_video
 from parsp_mm.data.metric import Prediction
 from parsp_mm.model.media_adapter import MediaAdapter, Part
+
+IMAGE_MARK = "<image>"
 
 
 class Pictures(Part):
@@ -33,6 +36,10 @@ class Pictures(Part):
         point = example.point and (*example.point, *example.point)
         place = (point or example.box) if convention.is_point else (example.box or point)
         answer = convention.write(place, example.prompt, size, self.adapter.seen_size(size)) if place else ""
+        if IMAGE_MARK in convention.prompt:
+            # The convention says where the picture goes, whatever the row does.
+            prompt, instruction = map(self._unmarked, (example.prompt, example.instruction))
+            example = replace(example, prompt=prompt, instruction=instruction)
         return replace(example, prompt=convention.ask(example.prompt), answer=answer, request="")
 
     def read(self, example: Example, prediction: Prediction) -> Prediction:
@@ -43,14 +50,10 @@ class Pictures(Part):
         return replace(prediction, box=convention.read(prediction.text, size, self.adapter.seen_size(size)))
 
     def focus(self, example: Example, placeholders: int) -> tuple[float, ...]:
-        if not (example.image and example.box and (grid := self.adapter.grid(placeholders))):
+        if not (example.box and (grid := self.adapter.grid(placeholders))):
             return ()
-        across, down = (
-            np.diff(np.linspace(0, side, cells + 1).clip(example.box[axis], example.box[axis + 2]))
-            for axis, (side, cells) in enumerate(zip(image_size(example.image), grid, strict=True))
-        )
-        covered = np.outer(down, across).flatten()
-        return tuple((covered / covered.sum()).tolist()) if covered.any() else ()
+        cells = covered(example.box, image_size(example.files[0][1]), grid).flatten()
+        return tuple(cells.tolist()) if cells.any() else ()
 
     def probes(self) -> list[Example]:
         from PIL import Image
@@ -65,6 +68,9 @@ class Pictures(Part):
             Example("Is it red?", "In part.", image=wide),
             Example("the top", image=tall, box=(5, 10, 60, 50), request="box"),
         ]
+
+    def _unmarked(self, text: str) -> str:
+        return text.replace(IMAGE_MARK, "").replace(self.marker, "").strip()
 
     def _convention(self, example: Example) -> Convention | None:
         return {"box": self.adapter.grounding, "affordance": self.adapter.affordance}.get(example.request)

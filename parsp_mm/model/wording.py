@@ -6,11 +6,12 @@ from typing import Any
 
 from parsp_mm.console import notice
 from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, Centred, Convention, Halves
+from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 
 FIELDS = ("short_answer", "answer_opening", "answer_closing", "grounding", "affordance")
-CONVENTIONS = {kind.__name__: kind for kind in (Convention, Halves, Centred)}
+CONVENTIONS = {kind.__name__: kind for kind in (Convention, Halves, Centred, CoverageMap)}
 
 
 def wording_of(backbone: Backbone) -> dict[str, Any]:
@@ -23,7 +24,8 @@ def wording_of(backbone: Backbone) -> dict[str, Any]:
 
 def keep_wording(backbone: Backbone, recorded: Mapping[str, Any]) -> None:
     # The formats that recorded no wording wrote the cells that cover a box.
-    if not recorded and getattr(backbone.adapter, "grounding", None) is DEFAULT_BOX:
+    grounding = getattr(backbone.adapter, "grounding", None)
+    if not recorded and (grounding is DEFAULT_BOX or isinstance(grounding, CoverageMap)):
         vars(backbone.adapter)["grounding"] = BOX_IN_HALVES
     for name, declared in wording_of(backbone).items():
         if (value := recorded.get(name, declared)) == declared:

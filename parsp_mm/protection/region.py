@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from parsp_mm.console import notice, progress
+from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Block, Slice
@@ -23,6 +24,8 @@ Ranker = Callable[[Block, int], list[int]]
 RESCORED_SHARE = 0.05
 RESCORED_AT_LEAST = 8
 LOOKING_DEPTHS = (0.4, 0.54, 0.67)
+# A map's digit needs only its own token, which the upper layers can fetch and judge.
+MAPPING_DEPTHS = (0.67, 0.74, 0.8)
 
 
 def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
@@ -33,15 +36,26 @@ def region_size(backbone: Backbone, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
 
 
+def writes_maps(backbone: Backbone) -> bool:
+    return isinstance(getattr(backbone, "grounding", None), CoverageMap)
+
+
 def looking_heads(backbone: Backbone) -> dict[Block, list[int]]:
-    """Those that are taught where to look: in a few middle layers, a group that has its keys to itself."""
+    """Those that are taught where to look: in a few layers, a group that has its keys to itself."""
     blocks = [block for block in backbone.blocks if block.kind == "attention" and block.feeds]
-    chosen = [blocks[int(depth * len(blocks))] for depth in LOOKING_DEPTHS] if blocks else []
+    depths = MAPPING_DEPTHS if writes_maps(backbone) else LOOKING_DEPTHS
+    chosen = [blocks[int(depth * len(blocks))] for depth in depths] if blocks else []
     return {block: list(range(max(map(block.group_size, block.feeds)))) for block in chosen}
 
 
 def attributed_region(
-    backbone: Backbone, attribution: Attribution, sparsity: float, *, exact: bool, depth_cost: float = 0.0
+    backbone: Backbone,
+    attribution: Attribution,
+    sparsity: float,
+    *,
+    exact: bool,
+    depth_cost: float = 0.0,
+    floor: int = 0,
 ) -> Region:
     scores = {
         block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
@@ -62,7 +76,8 @@ def attributed_region(
         order[band] = [near[place] for place in _best_first(attribution.exact(block, near))]
         return order
 
-    return select(backbone, {block: float(score.sum()) for block, score in scores.items()}, rank, sparsity, depth_cost)
+    totals = {block: float(score.sum()) for block, score in scores.items()}
+    return select(backbone, totals, rank, sparsity, depth_cost, floor)
 
 
 def random_region(backbone: Backbone, sparsity: float, seed: int) -> Region:
@@ -74,13 +89,21 @@ def random_region(backbone: Backbone, sparsity: float, seed: int) -> Region:
 
 
 def select(
-    backbone: Backbone, block_scores: Mapping[Block, float], rank: Ranker, sparsity: float, depth_cost: float = 0.0
+    backbone: Backbone,
+    block_scores: Mapping[Block, float],
+    rank: Ranker,
+    sparsity: float,
+    depth_cost: float = 0.0,
+    floor: int = 0,
 ) -> Region:
-    """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest."""
+    """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest.
+
+    No layer below the floor is taken. A `depth_cost` finds a floor of its own.
+    """
     budget = int(sparsity * backbone.size)
     share = min(1.0, budget / sum(block.size for block in backbone.blocks))
     heads, neurons = ([block for block in backbone.blocks if block.kind == kind] for kind in ("attention", "ffn"))
-    floor = _lowest_layer(backbone, (heads, neurons), block_scores, share, depth_cost) if depth_cost else 0
+    floor = _lowest_layer(backbone, (heads, neurons), block_scores, share, depth_cost) if depth_cost else floor
     region: Region = {}
     for blocks in (heads, neurons):
         left = budget - region_size(backbone, region)

@@ -36,11 +36,13 @@ class FrozenLayers:
         """Skips none where that would not pay, or would change the result."""
         size = sum(row.length for row in rows) * backbone.head_module.in_features * backbone.dtype.itemsize
         is_worth_it = count >= max(1, LEAST_SHARE * len(backbone.layouts)) and size <= MOST_BYTES
-        # A medium may reach the decoder at several layers, and each rank would need every row.
-        if not is_worth_it or ranks.processes() > 1 or any(row.media for row in rows) or _has_dropout(backbone):
+        # Each rank would need every row.
+        if not is_worth_it or ranks.processes() > 1 or backbone.encoder_blocks or _has_dropout(backbone):
             return cls(backbone)
         frozen = cls(backbone, count)
-        if not frozen._changes_nothing():
+        # A medium may reach the decoder at several layers.
+        of_each_kind = {span.medium.kind: [row] for row in rows for span in row.media}
+        if not all(map(frozen._changes_nothing, [backbone.probe_rows(), *of_each_kind.values()])):
             return cls(backbone)
         for group in progress(backbone.passes(rows), "running the frozen layers"):
             frozen._store([rows[index] for index in group])
@@ -75,9 +77,9 @@ class FrozenLayers:
         self._states |= states_entering(self._backbone, self.count, rows)
 
     @torch.no_grad()
-    def _changes_nothing(self) -> bool:
+    def _changes_nothing(self, rows: Sequence[Encoded]) -> bool:
         """Not if layers hand each other more than their output."""
-        backbone, rows = self._backbone, self._backbone.probe_rows()
+        backbone = self._backbone
         try:
             self._store(rows)
             with backbone.batch(rows) as batch, self.skipping(batch):

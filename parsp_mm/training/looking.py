@@ -1,4 +1,4 @@
-"""Teach some heads to look inside the box that an answer names. A box's few tokens do not show a model where to look.
+"""Teach some heads to look at what an answer says of a picture. Its tokens alone do not show a model where to look.
 
 And give it credit for a digit that is nearly right. Both are for training alone: the model gains no part.
 """
@@ -9,25 +9,33 @@ from torch.nn.functional import pad
 
 from parsp_mm.data.media.boxes import Centred
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, sent
-from parsp_mm.model.losses import Wanted
+from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.losses import log_chances
 from parsp_mm.protection.region import looking_heads
+from parsp_mm.training.maps import bell, digit_tokens, map_losses, map_targets
 
 DIGIT_SPREAD = 0.7
 
 
-def with_spread_digits(backbone: Backbone, batch: Batch, wanted: Wanted) -> Wanted:
-    """The target of a box's digit becomes a bell curve around it, which owes no margin."""
+def graded_losses(backbone: Backbone, batch: Batch, handicaps: Tensor) -> Tensor:
+    """One for each target. The digit of a place is judged by how near it comes, and owes no margin."""
+    targets, digits = batch.targets[:, None], torch.tensor(digit_tokens(backbone))
     in_box = torch.tensor([bool(row.focus) for row in batch.rows for _ in row.targets])
-    if not (in_box.any() and isinstance(backbone.grounding, Centred)):
-        return wanted
-    digits = torch.tensor([backbone.prompter.tokenizer.convert_tokens_to_ids(str(digit)) or 0 for digit in range(10)])
-    at, value = ((wanted.tokens == digits) & in_box[:, None]).nonzero().T
-    tokens = wanted.tokens.repeat(1, len(digits))
-    shares, handicaps = (pad(one, (0, len(digits) - 1)) for one in (wanted.shares, wanted.handicaps))
-    tokens[at], handicaps[at] = digits, 0
-    shares[at] = (-((torch.arange(10) - value[:, None]) ** 2) / (2 * DIGIT_SPREAD**2)).softmax(dim=1)
-    return Wanted(tokens, shares, handicaps)
+    in_box &= isinstance(backbone.grounding, Centred)
+    in_map = torch.tensor([is_in for row in batch.rows for is_in in _in_map(backbone, row)])
+    owed = pad((handicaps * ~((in_box | in_map) & torch.isin(batch.targets, digits)))[:, None], (0, len(digits)))
+    chances = log_chances(backbone, batch, torch.cat([targets, digits.expand(len(targets), -1)], dim=1), owed)
+    losses, of_digits = -chances[:, 0], chances[:, 1:]
+    at, value = (sent(one, losses.device) for one in ((targets == digits) & in_box[:, None]).nonzero().T)
+    losses = losses.index_copy(0, at, -(of_digits[at] * bell(value, DIGIT_SPREAD).exp()).sum(dim=1))
+    coverage = torch.tensor([share for row in batch.rows if map_targets(backbone, row) for share in row.focus])
+    at = sent(in_map.nonzero().flatten(), losses.device)
+    return losses.index_copy(0, at, map_losses(of_digits[at], sent(coverage, losses.device)))
+
+
+def _in_map(backbone: Backbone, row: Encoded) -> list[bool]:
+    inside = set(map_targets(backbone, row))
+    return [at in inside for at in range(len(row.targets))]
 
 
 def watch(backbone: Backbone, batch: Batch) -> bool:
@@ -39,16 +47,29 @@ def watch(backbone: Backbone, batch: Batch) -> bool:
 
 
 def looking_loss(backbone: Backbone, batch: Batch) -> Tensor:
-    """Summed over the targets: the heads' mean cross-entropy between the row's focus and their attention."""
+    """Summed over the targets: the heads' mean cross-entropy between where they should look and their attention."""
     watched, losses = batch.inputs["regrouping"].watched, []
+    lessons = [(at, *_lesson(backbone, row)) for row, at in zip(batch.rows, batch.positions, strict=True) if row.focus]
     for block, heads in looking_heads(backbone).items():
         queries, keys = watched.pop(block.layer)
         shared = [head * len(keys) // len(queries) for head in heads]
-        for row, places in zip(batch.rows, batch.positions, strict=True):
-            if row.focus:
-                asking, seen = (sent(one, keys.device) for one in (places[row.predicting], places[: len(row.prompt)]))
-                logits = queries[heads][:, asking].float() @ keys[shared][:, seen].float().mT
-                inside = logits.float().log_softmax(dim=-1)[..., list(row.media[0].places)]
-                loss = -(inside * sent(torch.tensor(row.focus), keys.device)).sum() / len(heads)
-                losses.append(loss.to(backbone.device))
+        queries, keys, device = queries[heads].float(), keys[shared].float(), keys.device
+        for places, asking, wanted, hidden in lessons:
+            seen = sent(places[: wanted.shape[1]], device)
+            logits = queries[:, sent(places[asking], device)] @ keys[:, seen].mT
+            attention = logits.masked_fill(sent(hidden, device), torch.finfo(logits.dtype).min).log_softmax(dim=-1)
+            losses.append(-(attention * sent(wanted, device)).sum().to(backbone.device) / len(heads))
     return torch.stack(losses).sum() / len(looking_heads(backbone))
+
+
+def _lesson(backbone: Backbone, row: Encoded) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions that are taught, their shares of attention for the row's first positions, and which are unseen."""
+    asking, picture = torch.tensor(row.predicting), list(row.media[0].places)
+    if digits := map_targets(backbone, row):
+        # One step past the picture, a head sees that the map is at its end.
+        asking, aims = asking[[*digits, digits[-1] + 1]], torch.tensor([*picture, picture[-1] + 1])
+        positions = torch.arange(row.length)
+        return asking, (positions == aims[:, None]).float(), positions > asking[:, None]
+    wanted = torch.zeros(len(asking), len(row.prompt))
+    wanted[:, picture] = torch.tensor(row.focus) / sum(row.focus)
+    return asking, wanted, torch.zeros_like(wanted, dtype=torch.bool)

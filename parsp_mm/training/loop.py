@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,21 +22,19 @@ from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.checkpointing import set_checkpointing
-from parsp_mm.model.losses import Wanted, summed_loss, target_losses
+from parsp_mm.model.losses import Objective, summed_loss, target_losses
 from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
-from parsp_mm.training.looking import looking_loss, watch, with_spread_digits
+from parsp_mm.training.looking import graded_losses, looking_loss, watch
+from parsp_mm.training.maps import map_targets
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
 STEPS_PER_READ = 8
 EPOCHS = 3
-
-Objective = Callable[[Backbone, Batch], Tensor]
-"""A batch's loss, summed over its targets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +64,7 @@ class Training:
     skip_mislabelled: bool = True
     """Whether the damped projection leaves out, and names, rows whose label the task's other rows contradict."""
     looking_weight: float = 1.0
-    """Of the loss that teaches some heads to look inside the box that an answer names."""
+    """Of the loss that teaches some heads where in the picture to look, for an answer that names a box."""
     encoders: list[str] = field(default_factory=list)
     """Paths of towers and projectors, or of parts of them, that learn too; or `all`."""
     undo_depth: int = 2
@@ -117,8 +115,8 @@ def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: 
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
     owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
     is_watched = looking > 0 and watch(backbone, batch)
-    wanted = Wanted.only(batch.targets, torch.tensor(owed).float())
-    losses = target_losses(backbone, batch, with_spread_digits(backbone, batch, wanted) if looking > 0 else wanted)
+    is_graded = looking > 0 and any(row.focus for row in batch.rows)
+    losses = (graded_losses if is_graded else target_losses)(backbone, batch, torch.tensor(owed).float())
     loss = (losses * sent(batch.weights, losses.device)).sum()
     return loss + looking * looking_loss(backbone, batch) if is_watched else loss
 
@@ -261,8 +259,11 @@ class TaskTrainer:
         return ranks.total(torch.stack(losses).sum()) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
+        # The tokens of a map are a decoy's, so only the objective knows what is right.
+        has_maps = any(map_targets(self.backbone, row) for row in rows)
+        measure = partial(summed_loss, objective=self.objective) if has_maps else summed_loss
         with self.backbone.mixing_types():
-            total = sum(ranks.gather(summed_loss(self.backbone, ranks.share(rows))))
+            total = sum(ranks.gather(measure(self.backbone, ranks.share(rows))))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)
 

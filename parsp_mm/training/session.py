@@ -33,6 +33,7 @@ from parsp_mm.training.course import Course
 from parsp_mm.training.drift_control import can_be_restrained, is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
+from parsp_mm.training.maps import with_decoy
 from parsp_mm.training.mislabelled import mislabelled
 from parsp_mm.training.snapshots import History
 
@@ -121,7 +122,7 @@ class Session:
             seed=course.seed(task, "training"),
             scratch=self.scratch,
             logs=course.workspace.logs,
-            reservoir=old if method.reservoir else (),
+            reservoir=self._as_trained(old) if method.reservoir else (),
             sentences=self._sentences,
             objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
@@ -131,7 +132,8 @@ class Session:
         if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
             self._drift_is_incidental = True
             self.update.start_from(to_take_back(course, settings.drift_target))
-        self.history = trainer.train(self.parameters, rows, course.encode(task, "validation"))
+        validation = self._as_trained(course.encode(task, "validation"))
+        self.history = trainer.train(self.parameters, self._as_trained(rows), validation)
         if is_restrained:
             self.update.restrain()
 
@@ -186,6 +188,10 @@ class Session:
         if course.method.reservoir:
             keep_in_reservoir(course.run, task.rows("train"), course.method.reservoir, course.seed(task, "replay"))
         course.keep(task, entry, memory)
+
+    def _as_trained(self, rows: list[Encoded]) -> list[Encoded]:
+        is_guided = self.course.record.setup.training["looking_weight"]
+        return [with_decoy(self.backbone, row) for row in rows] if is_guided else rows
 
     def _answers(self) -> list[tuple[str, str]]:
         with self.course.answering():

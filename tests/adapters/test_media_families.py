@@ -23,7 +23,7 @@ from parsp_mm.training.checks.layout import answer_logits
 
 ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if issubclass(adapter, MediaAdapter)}
 # The whole Omni checkpoint has a test of its own.
-NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni" and not name.endswith("-halves")]
+NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni" and not name.endswith(("-halves", "-centred"))]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 

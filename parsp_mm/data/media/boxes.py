@@ -32,7 +32,7 @@ class Convention:
     """How a model is asked for a place, and how it writes one."""
 
     prompt: str
-    """With `<phrase>`."""
+    """With `<phrase>`. The picture comes first, or where an `<image>` stands."""
     numbers: str
     """With a `#` for each number: four for a box, two for a point."""
     answer: str = "<numbers>"

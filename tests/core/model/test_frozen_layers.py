@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import tiny
-from parsp_mm import DirectUpdate, Learner, registry
+import tiny_media
+from parsp_mm import DirectUpdate, Example, Learner, registry
 from parsp_mm.protection.region import region_size, select
 from parsp_mm.protection.updates import attached
 from parsp_mm.training import frozen_layers
@@ -40,6 +41,18 @@ def test_every_family_skips_exactly_or_not_at_all(family):
         with frozen.skipping(batch):
             assert torch.allclose(adapter.logits(batch.inputs, batch.answer_positions), expected, atol=1e-4)
     assert frozen.count > 0 or family != "llama"
+
+
+@pytest.mark.parametrize(("family", "count"), [("idefics3", 1), ("qwen3_vl", 0)])
+def test_rows_with_pictures_skip_too_unless_the_picture_enters_again_above(family, count, tmp_path):
+    adapter = tiny_media.adapter(family)
+    rows = [adapter.encode(Example("what", name, image=path)) for name, path in tiny_media.pictures(tmp_path).items()]
+    frozen = FrozenLayers.below(adapter, 1, rows)
+    with torch.no_grad(), adapter.batch(rows) as batch:
+        expected = adapter.logits(batch.inputs, batch.answer_positions)
+        with frozen.skipping(batch):
+            assert torch.allclose(adapter.logits(batch.inputs, batch.answer_positions), expected, atol=1e-4)
+    assert frozen.count == count
 
 
 def test_dropout_below_the_trained_layers_is_never_frozen_in():

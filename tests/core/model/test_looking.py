@@ -7,9 +7,8 @@ import torch
 
 import tiny_media
 from parsp_mm import Example, Learner, Task
-from parsp_mm.model.losses import Wanted, target_losses
 from parsp_mm.protection.region import looking_heads, region_size
-from parsp_mm.training.looking import with_spread_digits
+from parsp_mm.training.looking import graded_losses
 from parsp_mm.training.loop import answer_loss
 
 
@@ -22,7 +21,7 @@ def boxed(folder):
 def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
     backbone = tiny_media.adapter("idefics3")
     rows = list(map(backbone.encode, boxed(tmp_path)))
-    assert [row.focus for row in rows] == [(0.25, 0.75, 0, 0), (0, 0, 1, 0)]
+    assert [row.focus for row in rows] == [pytest.approx((1 / 3, 1, 0, 0)), pytest.approx((0, 0, 0.64, 0))]
     with torch.no_grad(), backbone.batch(rows) as batch:
         found = answer_loss(backbone, batch, looking=3.0) - answer_loss(backbone, batch, looking=1.0)
 
@@ -36,7 +35,7 @@ def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
             for head in heads:
                 for at in row.predicting:
                     shares = attentions[block.layer][0, head, at, : len(row.prompt)]
-                    pairs = zip(row.focus, row.media[0].places, strict=True)
+                    pairs = zip([own / sum(row.focus) for own in row.focus], row.media[0].places, strict=True)
                     expected -= sum(own * (shares[place] / shares.sum()).log() for own, place in pairs) / len(heads)
     assert float(found) == pytest.approx(2 * float(expected) / len(chosen), rel=1e-4)
 
@@ -58,7 +57,7 @@ def test_a_digit_of_a_box_is_trained_towards_a_bell_curve(tmp_path, monkeypatch,
     rows = [backbone.encode(boxed(tmp_path)[0]), backbone.encode(Example("how many", "7"))]
     with torch.no_grad(), backbone.batch(rows) as batch:
         found, chances = (
-            target_losses(backbone, batch, with_spread_digits(backbone, batch, Wanted.only(batch.targets))),
+            graded_losses(backbone, batch, torch.zeros(len(batch.targets))),
             backbone.logits(batch.inputs, batch.answer_positions).log_softmax(1),
         )
     digits, expected = [backbone.prompter.tokens(str(digit))[0] for digit in range(10)], []

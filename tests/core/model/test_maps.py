@@ -1,0 +1,179 @@
+"""Boxes as coverage maps: how they are written, read and taught."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny_media
+from parsp_mm import Example, Learner, ParspError, Task
+from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, iou
+from parsp_mm.data.media.coverage import CoverageMap
+from parsp_mm.model.loading import bind
+from parsp_mm.model.losses import summed_loss
+from parsp_mm.model.wording import keep_wording, wording_of
+from parsp_mm.protection.region import looking_heads
+from parsp_mm.training.looking import graded_losses
+from parsp_mm.training.loop import answer_loss
+from parsp_mm.training.maps import digit_tokens, map_losses, map_targets, with_decoy
+
+SIZE, MAP = (640, 320), CoverageMap(side=8)
+
+
+def parts(layers=2):
+    """Of a model whose pictures are 6 x 6 tokens."""
+    processor = tiny_media.processor("idefics3")
+    processor.image_seq_len, processor.image_processor.max_image_size = 36, {"longest_edge": 96}
+    vision = tiny_media.SIGLIP | {"image_size": 96}
+    text = tiny_media.IDEFICS["text_config"] | {"num_hidden_layers": layers}
+    return tiny_media.model("idefics3", vision_config=vision, text_config=text), processor
+
+
+shared = cache(lambda: bind("idefics3", *parts()))
+
+
+def boxed(folder):
+    pictures = tiny_media.pictures(folder)
+    boxes = {"red": (30, 0, 82, 30), "blue": (0, 60, 20, 100)}
+    return [Example(f"{name} 7", image=pictures[name], box=box, request="box") for name, box in boxes.items()]
+
+
+def span(length):
+    return st.tuples(st.floats(0, 0.4), st.floats(0.3, 0.6)).map(lambda one: (one[0] * length, sum(one) * length))
+
+
+def test_each_digit_is_the_ninths_of_its_cell():
+    written = CoverageMap(side=3).write((10, 0, 25, 13), "it", (30, 30), (30, 30))
+    assert written == "map 094031000"
+
+
+@given(across=span(SIZE[0]), down=span(SIZE[1]))
+def test_a_box_is_read_back_to_a_quarter_of_a_cell(across, down):
+    box = (across[0], down[0], across[1], down[1])
+    found = MAP.read(MAP.write(box, "it", SIZE, SIZE), SIZE, SIZE)
+    assert all(abs(got - wanted) <= SIZE[at % 2] / 32 for at, (got, wanted) in enumerate(zip(found, box, strict=True)))
+
+
+def test_the_smallest_box_is_read_as_its_cell_and_the_largest_as_the_picture():
+    assert MAP.read(MAP.write((90, 50, 92, 51), "it", SIZE, SIZE), SIZE, SIZE) == (80, 40, 160, 80)
+    assert MAP.read(MAP.write((0, 0, *SIZE), "it", SIZE, SIZE), SIZE, SIZE) == (0, 0, *SIZE)
+
+
+def test_an_unsure_or_short_map_still_names_its_box():
+    sure = MAP.write(box := (160, 40, 480, 200), "it", SIZE, SIZE)
+    assert MAP.read(sure.translate(str.maketrans("09", "25")), SIZE, SIZE) == box
+    assert MAP.read(sure[:-3], SIZE, SIZE) == MAP.read(sure + "999", SIZE, SIZE) == box
+    assert iou(MAP.read(sure[:-1] + "9", SIZE, SIZE), box) > 0.9
+
+
+@pytest.mark.parametrize("text", ["", "Yes.", "box 3546", "map " + "0" * 64, "map " + "9" * 55])
+def test_other_text_names_no_box(text):
+    assert MAP.read(text, SIZE, SIZE) is None
+
+
+def test_a_map_is_the_default_only_where_the_tokens_are_one_fine_square():
+    assert shared().grounding == CoverageMap(side=6)
+    assert tiny_media.adapter("idefics3").grounding is bind("smolvlm-centred", *parts()).grounding is DEFAULT_BOX
+    model, processor = parts()
+    processor.image_processor.do_image_splitting = True
+    assert bind("idefics3", model, processor).grounding is DEFAULT_BOX
+
+
+def test_a_run_goes_on_with_the_wording_that_it_recorded():
+    centred = wording_of(bind("smolvlm-centred", *parts()))
+    for name, recorded, kept in [
+        ("idefics3", {}, BOX_IN_HALVES),
+        ("idefics3", centred, DEFAULT_BOX),
+        ("smolvlm-centred", wording_of(shared()), CoverageMap(side=6)),
+    ]:
+        keep_wording(backbone := bind(name, *parts()), recorded)
+        assert backbone.grounding == kept
+
+
+def test_each_digit_is_equally_far_from_its_token_whatever_the_row_says(tmp_path):
+    backbone, example = shared(), boxed(tmp_path)[0]
+    changes = [{}, {"prompt": "a far longer phrase"}, {"prompt": "<image>\nit"}, {"instruction": "<image> Look."}]
+    distances = {
+        row.predicting[target] - place
+        for row in (backbone.encode(replace(example, **change)) for change in changes)
+        for target, place in zip(map_targets(backbone, row), row.media[0].places, strict=True)
+    }
+    assert len(distances) == 1
+
+
+def test_a_decoy_changes_the_maps_digits_and_nothing_else(tmp_path):
+    backbone = shared()
+    row, other = backbone.encode(boxed(tmp_path)[0]), backbone.encode(Example("how many", "7"))
+    decoy, digits = with_decoy(backbone, row), map_targets(backbone, row)
+    changed = [at for at, pair in enumerate(zip(row.targets, decoy.targets, strict=True)) if pair[0] != pair[1]]
+    assert changed and set(changed) <= set(digits) and map_targets(backbone, decoy) == digits
+    assert (decoy.prompt, decoy.focus) == (row.prompt, row.focus)
+    assert with_decoy(backbone, other) is other
+
+
+def test_a_map_that_is_not_the_grid_is_refused(tmp_path):
+    backbone = bind("idefics3", *parts())
+    backbone.adapter.grounding = MAP
+    with pytest.raises(ParspError, match="`grounding` maps 64 cells, and its `grid` has 36"):
+        with_decoy(backbone, backbone.encode(boxed(tmp_path)[0]))
+
+
+def test_the_loss_is_that_of_the_true_coverage_and_not_of_the_decoy(tmp_path):
+    backbone = shared()
+    rows = [backbone.encode(Example("how many", "7")), with_decoy(backbone, backbone.encode(boxed(tmp_path)[0]))]
+    with torch.no_grad(), backbone.batch(rows) as batch:
+        found = graded_losses(backbone, batch, torch.zeros(len(batch.targets)))
+        chances = backbone.logits(batch.inputs, batch.answer_positions).softmax(1)
+    expected = [-math.log(chances[at, target]) for at, target in enumerate(batch.targets)]
+    for target, share in zip(map_targets(backbone, rows[1]), rows[1].focus, strict=True):
+        own = chances[(at := len(rows[0].targets) + target), digit_tokens(backbone)].tolist()
+        mean = sum(digit * chance for digit, chance in enumerate(own)) / sum(own)
+        hump = [math.exp(-((digit - mean) ** 2) / 2.88) for digit in range(10)]
+        pull = sum(one / sum(hump) * math.log(one / sum(hump) / chance) for one, chance in zip(hump, own, strict=True))
+        expected[at] = (mean - 9 * share) ** 2 / 2.88 + 3 * pull
+    assert found.tolist() == pytest.approx(expected, rel=1e-3)
+
+
+def test_where_a_cell_is_covered_in_two_of_three_rows_the_likeliest_digit_is_six():
+    logits = torch.zeros(10, requires_grad=True)
+    optimiser = torch.optim.Adam([logits], 0.1)
+    for _ in range(200):
+        optimiser.zero_grad()
+        map_losses(logits.log_softmax(0).expand(3, -1), torch.tensor([0.0, 1, 1])).sum().backward()
+        optimiser.step()
+    assert int(logits.argmax()) == 6
+
+
+def test_the_heads_are_taught_each_digits_own_token(tmp_path):
+    backbone = bind("idefics3", *parts())
+    rows = [with_decoy(backbone, backbone.encode(one)) for one in boxed(tmp_path)]
+    with torch.no_grad(), backbone.batch(rows) as batch:
+        found = answer_loss(backbone, batch, looking=2.0) - answer_loss(backbone, batch, looking=1.0)
+
+    backbone.model.set_attn_implementation("eager")
+    expected, chosen = 0.0, looking_heads(backbone)
+    for row in rows:
+        with torch.no_grad(), backbone.batch([row], plain=True) as batch:
+            inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
+            attentions = backbone.decoder_module(**inputs, output_attentions=True).attentions
+        first, picture = row.predicting[map_targets(backbone, row)[0]], row.media[0].places[0]
+        for block, heads in chosen.items():
+            for cell in range(37):
+                expected -= float(attentions[block.layer][0, heads, first + cell, picture + cell].log().mean())
+    assert float(found) == pytest.approx(expected / len(chosen), rel=1e-3)
+
+
+def test_a_task_of_maps_trains_the_upper_layers_and_is_validated_by_its_own_loss(tmp_path):
+    rows = boxed(tmp_path)
+    learner = Learner(*parts(layers=6), method={"sparsity": 0.15, "rank": 8}, training={"epochs": 3})
+    learner.learn(Task("boxes", rows, validation=rows))
+    backbone, entry = learner._course.backbone, learner._course.record.tasks[0]
+    assert min(block.layer for block in backbone.blocks if block.key in entry.region) == 4
+    decoys = [with_decoy(backbone, backbone.encode(row)) for row in rows]
+    loss = summed_loss(backbone, decoys, lambda *given: answer_loss(*given, looking=1.0))
+    assert entry.validation_losses[-1] == pytest.approx(loss / sum(len(row.targets) for row in decoys), rel=1e-3)
+    assert entry.validation_losses[-1] < entry.losses[0]
