@@ -1,4 +1,4 @@
-# A model that cannot ground learns to: 200 photographs to train on, others to score, and VQA protected.
+# A model that cannot ground learns to: 200 pictures of blood to train on, others to score, and VQA protected.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 zero_shot: false
 
@@ -16,4 +16,3 @@ tasks:
     options: {names: [WBC]}
     train: ${PARSP_DATA}/vision/bccd#train
     test: ${PARSP_DATA}/vision/bccd#test
-    epochs: 10

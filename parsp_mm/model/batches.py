@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, takewhile
 from typing import Any
@@ -84,6 +84,13 @@ class Encoded:
     @property
     def media_key(self) -> str:
         return " ".join(span.medium.key for span in self.media)
+
+    def up_to(self, targets: int) -> "Encoded":
+        """Without what follows that many targets, unless a medium does."""
+        end = self.predicting[targets - 1] + 2
+        if any(span.places[-1] >= end for span in self.media):
+            return self
+        return replace(self, tokens=self.tokens[:end], trained=self.trained[:end])
 
     def continued(self, answer: Sequence[int]) -> "Encoded":
         """The prompt and an answer so far, with one target to come."""

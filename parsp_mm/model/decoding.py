@@ -86,7 +86,8 @@ def _draft(so_far: list[int], row: Encoded, others: Sequence[Encoded], limit: in
     """
     begun, last = tuple(so_far), tuple(so_far[-REJOINING:])
     fitting = (one.targets[len(begun) : -1] for one in (row, *others) if one.targets[: len(begun)] == begun)
-    ends = range(REJOINING, len(row.targets))
+    # The digits of a place recur by chance.
+    ends = () if row.focus else range(REJOINING, len(row.targets))
     rejoined = (row.targets[end:-1] for end in ends if row.targets[end - REJOINING : end] == last)
     return next(chain(fitting, rejoined), ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
 

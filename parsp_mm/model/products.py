@@ -1,6 +1,6 @@
 """Multiply matrices on the CPU in fp32, through oneDNN.
 
-Torch's default, MKL, runs at half the rate on AMD processors. And a CPU without bf16 is ten times slower in it.
+Torch's default, MKL, runs at half the rate on some AMD processors. And a CPU without bf16 is ten times slower in it.
 """
 
 from collections.abc import Iterator, Sequence

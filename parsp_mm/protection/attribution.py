@@ -48,6 +48,7 @@ class Attribution:
         cls, backbone: Backbone, rows: Sequence[Encoded], targets_per_row: int = 1, blocks: Sequence[Block] = ()
     ) -> "Attribution":
         scored = scored_targets(rows, targets_per_row)
+        rows = [row.up_to(targets.stop) for row, targets in zip(rows, scored, strict=True)]
         share = ranks.share(range(len(rows)))
         # A rank without rows scores one at no weight, so that it has something to add.
         own = share or range(1)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import tiny_media
 from parsp_mm import Example, Learner, ParspError, Task
@@ -165,6 +166,17 @@ def test_the_heads_are_taught_each_digits_own_token(tmp_path):
             for cell in range(37):
                 expected -= float(attentions[block.layer][0, heads, first + cell, picture + cell].log().mean())
     assert float(found) == pytest.approx(expected / len(chosen), rel=1e-3)
+
+
+def test_the_shuffled_control_gives_each_row_another_picture_and_keeps_its_place(tmp_path, monkeypatch, request):
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    from benchmarks.shuffled import with_other_pictures
+
+    for name, size in (("wide", (200, 100)), ("tall", (50, 200))):
+        Image.new("RGB", size).save(tmp_path / f"{name}.png")
+    rows = [Example("it", image=tmp_path / f"{name}.png", box=(0, 10, 40, 50)) for name in ("wide", "tall")]
+    found = [(row.image, row.box) for row in with_other_pictures(rows)]
+    assert found == [(str(rows[1].image), (0, 20, 10, 100)), (str(rows[0].image), (0, 5, 160, 25))]
 
 
 def test_a_task_of_maps_trains_the_upper_layers_and_is_validated_by_its_own_loss(tmp_path):

@@ -101,6 +101,17 @@ def test_scores_do_not_depend_on_padding_or_shared_prefixes():
     torch.testing.assert_close(Attribution.measure(adapter, rows, 2).screen(adapter.blocks[-1]), shared)
 
 
+def test_what_follows_the_scored_targets_is_not_computed_and_would_change_nothing(monkeypatch):
+    adapter = tiny.adapter("llama")
+    rows = [Encoded.of((3, 4, 5 + at), (9, 10 + at, 20, 21, 22, 2)) for at in range(3)]
+    assert rows[1].up_to(3).targets == (9, 11, 20)
+    cut = Attribution.measure(adapter, rows, 2)
+    monkeypatch.setattr(Encoded, "up_to", lambda row, _: row)
+    whole = Attribution.measure(adapter, rows, 2)
+    for block in adapter.blocks:
+        torch.testing.assert_close(cut.screen(block), whole.screen(block))
+
+
 @pytest.mark.parametrize(
     ("answers", "count", "expected"),
     [
