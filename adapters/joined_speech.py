@@ -25,6 +25,7 @@ class JoinedSpeech(SpeechAdapter):
 
     frozen_encoders: tuple[str, ...] = ("audio_tower", "projector")
     holds_any_decoder = True
+    decoder_knows_media = False
 
 
 class _WithLiveProjector(JoinedSpeech):

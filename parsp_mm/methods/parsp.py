@@ -37,9 +37,10 @@ from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Upda
 from parsp_mm.registry import register_method
 
 PROJECTIONS = ("auto", "damped", "hard")
+MEDIA_LAYERS = ("auto", "attributed", "lowest")
 HARD_KEYS = (
     *("sparsity", "mask", "neurons", "attribution", "depth_cost", "answer_positions", "null_space"),
-    *("memory", "source"),
+    *("media_layers", "memory", "source"),
     *("gradient_rows", "rank", "kept_rank", "max_protected_share", "coverage_target", "memory_budget_gb", "optimiser"),
 )
 SPARSITY = 0.05
@@ -87,6 +88,8 @@ class Parsp(Method):
     """Or `exact`, which is far slower."""
     depth_cost: float = 0.0
     """Above 0, the region prefers upper layers, which train faster."""
+    media_layers: Literal["auto", "attributed", "lowest"] = "auto"
+    """Which layers a task with media trains: `attributed` or `lowest`. With `auto`, the adapter decides."""
     calibration_rows: int = 256
     """How many rows decide what a task trains."""
     answer_positions: int = 1
@@ -129,6 +132,8 @@ class Parsp(Method):
             object.__setattr__(self, "neurons", {str(at): list(map(int, own)) for at, own in self.neurons.items()})
         require_positive(self, "calibration_rows", "answer_positions", "memory_rows", "memory_positions", "rank")
         require(self.projection in PROJECTIONS, unknown("projection", self.projection, PROJECTIONS))
+        require(self.media_layers in MEDIA_LAYERS, unknown("media_layers", self.media_layers, MEDIA_LAYERS))
+        require(not (self.depth_cost and self.media_layers == "lowest"), "depth_cost needs media_layers: attributed")
         if self.projection == "damped" and self._hard_keys:
             raise ParspError(f"{self._hard_keys[0]} is a key of projection: hard, and has no meaning for a damped one")
         require_positive(self, "directions", "max_disturbance", "allowance")
@@ -176,6 +181,9 @@ class Parsp(Method):
         is_for_text = backbone.is_for_text and not backbone.encoder_blocks
         if self._is_damped or (self.projection == "auto" and is_for_text and not self._hard_keys):
             return replace(settled, projection="damped")
+        if self.media_layers == "auto":
+            is_untaught = not getattr(backbone, "decoder_knows_media", True) and not self.depth_cost
+            settled = replace(settled, media_layers="lowest" if is_untaught else "attributed")
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
 
     def frozen_layers(self, backbone: Backbone) -> int:
@@ -302,6 +310,7 @@ class Parsp(Method):
             exact=self.attribution == "exact",
             depth_cost=self.depth_cost,
             floor=floor,
+            lowest=self.media_layers == "lowest" and any(row.media for row in rows),
         )
         return region | {key: sorted({*region.get(key, ()), *heads}) for key, heads in looking.items()}
 

@@ -1,8 +1,9 @@
 """Choose the units that a task may change: layers first, then units within them, up to a budget."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ RESCORED_AT_LEAST = 8
 LOOKING_DEPTHS = (0.4, 0.54, 0.67)
 # A map's digit needs only its own token, which the upper layers can fetch and judge.
 MAPPING_DEPTHS = (0.67, 0.74, 0.8)
+# A region in the lowest layers fills about half of them, which leaves attribution a choice of units.
+ROOM = 1.8
 
 
 def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
@@ -56,6 +59,7 @@ def attributed_region(
     exact: bool,
     depth_cost: float = 0.0,
     floor: int = 0,
+    lowest: bool = False,
 ) -> Region:
     scores = {
         block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
@@ -77,7 +81,7 @@ def attributed_region(
         return order
 
     totals = {block: float(score.sum()) for block, score in scores.items()}
-    return select(backbone, totals, rank, sparsity, depth_cost, floor)
+    return select(backbone, totals, rank, sparsity, depth_cost, floor, lowest)
 
 
 def random_region(backbone: Backbone, sparsity: float, seed: int) -> Region:
@@ -95,10 +99,11 @@ def select(
     sparsity: float,
     depth_cost: float = 0.0,
     floor: int = 0,
+    lowest: bool = False,
 ) -> Region:
     """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest.
 
-    No layer below the floor is taken. A `depth_cost` finds a floor of its own.
+    No layer below the floor is taken. A `depth_cost` finds a floor of its own. With `lowest`, scores choose no layer.
     """
     budget = int(sparsity * backbone.size)
     share = min(1.0, budget / sum(block.size for block in backbone.blocks))
@@ -108,7 +113,10 @@ def select(
     for blocks in (heads, neurons):
         left = budget - region_size(backbone, region)
         allowance = left if blocks is neurons else min(left, round(share * sum(block.size for block in blocks)))
-        layers = _choose_layers(blocks, block_scores, allowance, share, backbone.is_tied, floor)
+        if lowest:
+            layers = blocks[: bisect_left(list(accumulate(block.size for block in blocks)), ROOM * allowance) + 1]
+        else:
+            layers = _choose_layers(blocks, block_scores, allowance, share, backbone.is_tied, floor)
         region |= _fill(layers, rank, allowance)
     require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
     if (met := region_size(backbone, region) / backbone.size) < 0.9 * sparsity:

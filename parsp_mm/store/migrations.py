@@ -18,6 +18,7 @@ PARSP = {
     "projection": "hard",
     "experts": False,
     "depth_cost": 0.0,
+    "media_layers": "attributed",
     "source": "activations",
     "gradient_rows": 64,
     "coverage_target": None,

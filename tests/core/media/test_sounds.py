@@ -3,8 +3,9 @@ import pytest
 import soundfile
 
 import tiny_media
-from parsp_mm import Example, ParspError, Task
+from parsp_mm import Example, Lesson, ParspError, Task
 from parsp_mm.data.media.sounds import load_sound, sample_count
+from parsp_mm.methods.parsp import Parsp
 
 
 def tone(rate, seconds=1.0):
@@ -69,3 +70,31 @@ def test_long_clips_are_left_out_only_on_request_and_counted(tmp_path, capsys):
     rows = [Example("", name, audio=path) for name, path in tiny_media.clips(tmp_path).items()]
     assert [row.answer for row in Task("t", rows, max_seconds=0.45).rows("train")] == ["red", "blue"]
     assert "1 of 3 clips last over 0.45 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "settled"),
+    [
+        ("parsp_joined_speech", {}, "lowest"),
+        ("parsp_joined_speech", {"media_layers": "attributed"}, "attributed"),
+        ("parsp_joined_speech", {"depth_cost": 1.0}, "attributed"),
+        ("qwen2_audio", {}, "attributed"),
+    ],
+)
+def test_only_a_decoder_that_never_heard_learns_in_its_lowest_layers(name, keys, settled):
+    assert Parsp(**keys).settled(tiny_media.adapter(name)).media_layers == settled
+
+
+def test_rows_with_clips_take_the_lowest_layers_and_text_those_that_attribution_finds(tmp_path):
+    deep = tiny_media.TEXT | {"model_type": "llama", "num_hidden_layers": 10}
+    backbone = tiny_media.adapter("parsp_joined_speech", text_config=deep)
+
+    def region(media_layers, rows):
+        method = Parsp(media_layers=media_layers).settled(backbone)
+        return method.begin(Lesson(adapter=backbone, rows=list(map(backbone.encode, rows)), seed=0)).region
+
+    heard = [Example("what", word, audio=path) for word, path in tiny_media.clips(tmp_path).items()]
+    written = [Example("the ship", "big"), Example("red", "warm")]
+    assert {key.split(".")[0] for key in region("lowest", heard)} == {"0", "1"}
+    assert region("lowest", heard) != region("attributed", heard)
+    assert region("lowest", written) == region("attributed", written)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import tiny
 from parsp_mm import ParspError
-from parsp_mm.protection.region import random_region, region_slices, select
+from parsp_mm.protection.region import random_region, region_size, region_slices, select
 
 ADAPTER = tiny.adapter(num_hidden_layers=8)
 
@@ -57,3 +57,10 @@ def test_keys_and_values_are_freed_only_by_their_whole_group():
 def test_an_empty_region_is_an_error():
     with pytest.raises(ParspError, match="too small for even one neuron"):
         random_region(ADAPTER, 1e-6, 0)
+
+
+@pytest.mark.parametrize(("sparsity", "wanted"), [(0.125, {0, 1}), (0.25, {0, 1, 2, 3}), (0.9, set(range(8)))])
+def test_a_region_in_the_lowest_layers_ignores_their_scores_and_meets_its_budget(sparsity, wanted):
+    region = select(ADAPTER, {block: block.layer - 4.5 for block in ADAPTER.blocks}, in_order, sparsity, lowest=True)
+    assert layers(region, "ffn") == layers(region, "attention") == wanted
+    assert region_size(ADAPTER, region) / ADAPTER.size == pytest.approx(sparsity, abs=0.005)
