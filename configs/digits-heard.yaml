@@ -13,4 +13,5 @@ tasks:
   - {name: spoken}
   - {name: written, options: {as_text: true}}
 grid:
-  methods: [parsp, lora]
+  # Attribution places the region, as it does in digits-seen.
+  methods: [{label: parsp, media_layers: attributed}, lora]

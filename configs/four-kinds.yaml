@@ -1,5 +1,6 @@
 # Questions on scans, reading, grounding and text, with VQA protected. Sized for two CPU cores.
 extends: grounding-small
+training: {rows_per_medium: 4}
 tasks:
   # VQA-RAD's two files share pictures, so both shares come from one.
   - name: scans
@@ -22,6 +23,8 @@ tasks:
     options: {names: [WBC]}
     train: ${PARSP_DATA}/vision/bccd#train
     test: ${PARSP_DATA}/vision/bccd#test
+    max_train_rows: 128
+    max_test_rows: 40
   - name: agnews
     format: cl-benchmark
     train: ${PARSP_DATA}/text/cl_benchmark/TC/agnews/train.json
@@ -30,6 +33,7 @@ tasks:
     max_test_rows: 100
     max_text_tokens: 20
     cut: end
+    epochs: 1
 
 grid:
   methods: [parsp, lora, {label: lora-replay, name: lora, replay: 0.1}]
