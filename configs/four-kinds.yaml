@@ -1,6 +1,7 @@
 # Questions on scans, reading, grounding and text, with VQA protected. Sized for two CPU cores.
 extends: grounding-small
 training: {rows_per_medium: 4}
+scoring: minimal
 tasks:
   # VQA-RAD's two files share pictures, so both shares come from one.
   - name: scans
