@@ -19,5 +19,4 @@ tasks:
     test: ${PARSP_DATA}/audio/speech_commands#50-75%
 
 grid:
-  methods: [{label: parsp, calibration_rows: 64, memory_rows: 128}, lora]
   orders: {first: [first], second: [second], third: [third]}
