@@ -72,6 +72,8 @@ class Parsp(Method):
     """The price of a change on what is remembered. Raise it to keep more, and lower it to learn more."""
     margin: float = 8.0
     """The lead, in nats, that each token of a short answer is trained to have."""
+    hold_labels: bool = True
+    """Whether old labels that begin as a new one does are protected more, where the two part."""
     max_disturbance: float = 0.1
     """The bound that the audit checks."""
     allowance: float | None = 0.015
@@ -274,9 +276,13 @@ class Parsp(Method):
         seen = observe(backbone, blocks, rows + alone, self.memory_positions, seed)
         near = ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else []
         beside = observe(backbone, blocks, near, self.memory_positions, seed) if near else {}
+        taught = lesson.rows if self.hold_labels and not lesson.corrects else ()
         return ranks.gather_layers(
             {
-                block.key: (memory.directions(block.output.source, own, rank, seed, beside.get(block)), own.scale)
+                block.key: (
+                    memory.directions(block.output.source, own, rank, seed, beside.get(block), taught),
+                    own.scale,
+                )
                 for block, own in seen.items()
             }
         )

@@ -20,6 +20,7 @@ from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.labels import averaging, contested
 from parsp_mm.protection.memory import Memory
 
 # A moment is square in its width.
@@ -30,6 +31,8 @@ ENERGY = {"deciding": 3.0, "answer": 2.0, "prompt": 0.5, "shared": 2.0}
 """Of one task, by kind of position: where answers part ways, the rest of them, prompts, and their common start."""
 GENERAL_ENERGY = {"deciding": 1.0, "answer": 6.0, "prompt": 1.0, "shared": 30.0}
 NEIGHBOUR_ENERGY = {"deciding": 50.0, "answer": 10.0}
+# Of the old labels' means, at each place where a new label parts from them.
+CONTESTED_ENERGY = 20.0
 # The energy that every direction has between them, for what no sample has shown.
 RIDGE = 0.15
 # Taking drift back: how many times general answers count for that, and the rank of what is taken.
@@ -68,6 +71,8 @@ class Activity:
     """By kind of position."""
     scale: float
     """A change of this size in the weights adds a vector as long as the residual stream is."""
+    places: list[tuple[int, int]]
+    """The row and position of each key, kind after kind."""
 
     def weighted(self, energy: Mapping[str, float]) -> Tensor:
         return torch.cat(
@@ -89,7 +94,7 @@ def observe(
         for index, at in some[:1] + random.Random(seed).sample(some[1:], min(len(some), positions or len(some)) - 1):
             wanted[index][at] = kind
     passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
-    order = [kind for group in passes for index in group for kind in wanted[index].values()]
+    order = [((index, at), kind) for group in passes for index in group for at, kind in wanted[index].items()]
     columns = {block.output.module: block.columns_of(units_of(block)) for block in blocks}
     found = Trace(len(order), columns=columns, lengths_only=True)
     inputs = [module for block in blocks for module in (block.output.module, block.residual)]
@@ -97,7 +102,8 @@ def observe(
     for group in progress(passes, "observing"):
         with backbone.batch([rows[index] for index in group]) as batch:
             found.record(backbone, batch, batch.locate([list(wanted[index]) for index in group]), inputs, outputs)
-    members = {kind: torch.tensor([own == kind for own in order]) for kind in places}
+    members = {kind: torch.tensor([own == kind for _, own in order]) for kind in places}
+    by_kind = [place for kind in places for place, own in order if own == kind]
 
     def length(states: Tensor) -> float:
         return max(float(states.norm(dim=1).median()), 1e-12)
@@ -112,7 +118,9 @@ def observe(
             else 1
         )
         scale = length(found.inputs[block.residual]) / (length(keys) * gain * block.multiplier)
-        activities[block] = Activity({kind: normalize(keys[own], dim=1) for kind, own in members.items()}, scale)
+        activities[block] = Activity(
+            {kind: normalize(keys[own], dim=1) for kind, own in members.items()}, scale, by_kind
+        )
     return activities
 
 
@@ -126,8 +134,8 @@ class Directions:
 
 @dataclass(frozen=True, kw_only=True)
 class Moments(Memory):
-    """An input's parts: `moment` [channels, channels], `scale`, and `sketch` [channels, tasks, sketches], which holds
-    random signed sums of each task's answer positions.
+    """An input's parts: `moment` [channels, channels], `scale`, `sketch` [channels, tasks, sketches], which holds
+    random signed sums of each task's answer positions, and the `steps` of labels with their `means` [steps, channels].
     """
 
     layer_share: float
@@ -150,24 +158,38 @@ class Moments(Memory):
             tensors[f"{source}.sketch"] = torch.cat([earlier, sketch[:, None]], dim=1)
             tensors[f"{source}.moment"] = keys.T @ keys + self.tensors.get(f"{source}.moment", 0)
             tensors[f"{source}.scale"] = self.tensors.get(f"{source}.scale", torch.tensor(activity.scale))
+            steps, weights = averaging(rows, activity.places)
+            means = normalize(weights @ torch.cat(list(activity.keys.values())), dim=1).half()
+            for name, new in {f"{source}.steps": steps, f"{source}.means": means}.items():
+                tensors[name] = torch.cat([self.tensors.get(name, new[:0]), new])
         return self._with_shares(tensors)
 
     def stored_bytes(self, widths: Collection[int]) -> int:
         return sum(4 * width**2 for width in widths)
 
     def directions(
-        self, source: str, activity: Activity, rank: int, seed: int, beside: Activity | None = None
+        self,
+        source: str,
+        activity: Activity,
+        rank: int,
+        seed: int,
+        beside: Activity | None = None,
+        taught: Sequence[Encoded] = (),
     ) -> Directions:
         """Where the task's answers are strongest against all that must not move: generalised eigenvectors.
 
         The task's own prompts count as old. A change that they feel reaches every row that shares a word with them.
-        So do the answers of the rows `beside` it.
+        So do the answers of the rows `beside` it, and once more the old labels that begin as those of `taught` do.
         """
         answers = activity.weighted({"deciding": ENERGY["deciding"], "answer": ENERGY["answer"]})
         held = {"prompt": ENERGY["prompt"], "shared": len(activity.keys.get("shared", ()))}
         prompts = activity.weighted(held) if held.keys() & activity.keys.keys() else answers[:0]
         if beside:
             prompts = torch.cat([prompts, beside.weighted(NEIGHBOUR_ENERGY)])
+        if (steps := self.tensors.get(f"{source}.steps")) is not None:
+            energies = CONTESTED_ENERGY * contested(steps, taught)
+            means = self.tensors[f"{source}.means"][energies > 0].float()
+            prompts = torch.cat([prompts, means * energies[energies > 0, None].sqrt()])
         old = prompts.T @ prompts + self.tensors.get(f"{source}.moment", 0)
         old.diagonal().add_(RIDGE / len(old))
         root = torch.linalg.cholesky(old.double()).float()

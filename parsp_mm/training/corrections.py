@@ -9,12 +9,11 @@ from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.evaluation import mean_score
+from parsp_mm.protection.labels import LONGEST_LABEL
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Learned
 
 ROWS_ASKED = 24
-# A longer answer is prose, where other words would be as right.
-LONGEST_LABEL = 16
 OVERRULED_SHARE = 0.2
 LEARNED_SHARE = 0.5
 DOUBTFUL_SCORE = 50

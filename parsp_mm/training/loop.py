@@ -24,9 +24,9 @@ from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.checkpointing import set_checkpointing
 from parsp_mm.model.losses import Objective, summed_loss, target_losses
 from parsp_mm.model.sharded import unaided
+from parsp_mm.protection.labels import LONGEST_LABEL
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
-from parsp_mm.training.corrections import LONGEST_LABEL
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
 from parsp_mm.training.looking import graded_losses, looking_loss, watch
 from parsp_mm.training.maps import map_targets

@@ -1,0 +1,60 @@
+"""Labels that begin alike. After their common start, a new one would take the old one's rows too."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parsp_mm.hashing import derive_seed
+from parsp_mm.model.batches import Encoded
+
+# A longer answer is prose, where other words would be as right.
+LONGEST_LABEL = 16
+# The mean of fewer rows would be little else than a row.
+FEWEST_ROWS = 3
+MOST_STEPS = 256
+
+
+class Step(NamedTuple):
+    """A token of a label, other than its first."""
+
+    start: int
+    """A digest of the tokens before it."""
+    token: int
+
+
+def steps_of(row: Encoded) -> dict[int, Step]:
+    """By the position that predicts each."""
+    count = len(row.targets) * (len(row.targets) <= LONGEST_LABEL)
+    return {row.predicting[at]: Step(derive_seed(row.targets[:at]), row.targets[at]) for at in range(1, count)}
+
+
+def averaging(rows: Sequence[Encoded], places: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """The commonest steps [steps, 2], and each place's weight in their means [steps, places].
+
+    A place is the index of a row, and a position in it.
+    """
+    answers = Counter(row.targets for row in rows)
+    by_row = [steps_of(row) if answers[row.targets] >= FEWEST_ROWS else {} for row in rows]
+    found = [by_row[index].get(at) for index, at in places]
+    counts = {
+        step: count for step, count in Counter(filter(None, found)).most_common(MOST_STEPS) if count >= FEWEST_ROWS
+    }
+    weights = [(step == one) / count for step, count in counts.items() for one in found]
+    return torch.tensor(list(counts)).long().view(-1, 2), torch.tensor(weights).view(len(counts), len(places))
+
+
+def contested(steps: Tensor, rows: Sequence[Encoded]) -> Tensor:
+    """A weight for each old step, which is 0 unless some row goes on from its start with another token.
+
+    Those with one start share a weight of 1. Holding a great many labels fast would leave no room to learn in.
+    """
+    taught: dict[int, set[int]] = {}
+    for row in {row.targets: row for row in rows}.values():
+        for start, token in steps_of(row).values():
+            taught.setdefault(start, set()).add(token)
+    starts = [start if taught.get(start, set()) - {token} else None for start, token in steps.tolist()]
+    counts = Counter(starts)
+    return torch.tensor([0.0 if start is None else 1 / counts[start] for start in starts])
