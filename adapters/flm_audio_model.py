@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from parsp_mm.hashing import fingerprint
+from parsp_mm.model.fingerprints import fingerprint
 
 from .audio_marker import MARKER, mark_audio
 

@@ -9,10 +9,7 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -39,15 +36,6 @@ def sample(items: Sequence[T], count: int | None, seed: int) -> list[T]:
     generator = random.Random(seed)
     draws = [generator.random() for _ in items]
     return [items[index] for index in sorted(sorted(range(len(items)), key=draws.__getitem__)[:count])]
-
-
-def fingerprint(model: "nn.Module", others: Sequence["Tensor"] = ()) -> str:
-    """Identifies the weights, whatever a release of transformers calls them."""
-    import torch
-
-    whole = (getattr(weight.detach(), "full_tensor", weight.detach)() for weight in (*model.parameters(), *others))
-    contents = (weight.cpu().flatten().view(torch.uint8).numpy() for weight in whole)
-    return digest(sorted(hashlib.sha256(content.data).hexdigest() for content in contents))
 
 
 def code_digest(kind: type) -> str:

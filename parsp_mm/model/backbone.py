@@ -16,11 +16,11 @@ from parsp_mm.console import without_library_bars
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, naming, require
-from parsp_mm.hashing import fingerprint
 from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.batches import Batch, Encoded, padded_batch, plan_passes, plan_shared_passes, sent
 from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.encoders import encoder_blocks
+from parsp_mm.model.fingerprints import fingerprint
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention

@@ -14,6 +14,8 @@ from parsp_mm.hashing import derive_seed
 
 ROWS_PER_PASS = 32
 POSITIONS_PER_PASS = 4096
+# A longer answer is prose, where other words would be as right.
+LONGEST_LABEL = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Encoded:
     @cached_property
     def targets(self) -> tuple[int, ...]:
         return tuple(compress(self.tokens, self.trained))
+
+    @property
+    def has_label(self) -> bool:
+        return len(self.targets) <= LONGEST_LABEL
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -163,6 +169,11 @@ def common_start(sequences: Iterable[Sequence[int]]) -> int:
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """From the host to the device, without waiting for the work that is queued there."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def for_algebra(device: torch.device) -> torch.device:
+    """Where to factorise a matrix that belongs to that device. Apple's GPUs have neither fp64 nor eigh."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def pad(sequences: Sequence[Sequence[int]], filler: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:

@@ -22,9 +22,10 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.media.cache import cached_features, content_key, has_features
 from parsp_mm.data.metric import Prediction
 from parsp_mm.errors import ParspError, first_line, require
-from parsp_mm.hashing import code_digest, digest, fingerprint
+from parsp_mm.hashing import code_digest, digest
 from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.batches import ROWS_PER_PASS, Encoded, Medium, Span
+from parsp_mm.model.fingerprints import fingerprint
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import Features, Part
 from parsp_mm.model.prompts import MediaPrompter, Prompter

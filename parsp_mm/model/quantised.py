@@ -60,7 +60,7 @@ class Quantised(Weight):
         """Its stored values stay as they are."""
 
     def add(self, where: Any, change: Tensor) -> None:
-        whole = (self.remainder or Remainder()).whole(self.shape)
+        whole = (self.remainder or Remainder()).whole(self.shape, change.device)
         whole[where] += change
         self.remainder = Remainder.of(whole)
 

@@ -33,11 +33,11 @@ class Remainder:
     def of(cls, whole: Tensor) -> Self:
         flat = whole.reshape(len(whole), -1)
         rows, columns = (flat.ne(0).any(dim=axis).nonzero().flatten() for axis in (1, 0))
-        return cls(flat[rows[:, None], columns], rows, columns)
+        return cls(flat[rows[:, None], columns].cpu(), rows.cpu(), columns.cpu())
 
-    def whole(self, shape: torch.Size) -> Tensor:
-        whole = torch.zeros(shape)
-        whole.view(len(whole), -1)[self.rows[:, None], self.columns] = self.values
+    def whole(self, shape: torch.Size, device: torch.device | str = "cpu") -> Tensor:
+        whole = torch.zeros(shape, device=device)
+        whole.view(len(whole), -1)[self.rows[:, None].to(device), self.columns.to(device)] = self.values.to(device)
         return whole
 
     def added_to(self, outputs: Tensor, inputs: Tensor) -> Tensor:
@@ -76,10 +76,10 @@ class Weight:
     def has_remainder(self) -> bool:
         return self.remainder is not None and self.remainder.values.numel() > 0
 
-    def exact(self) -> Tensor:
-        """A copy in fp32 on the CPU."""
-        values = self.values.to("cpu", torch.float32, copy=True)
-        return values if self.remainder is None else values + self.remainder.whole(self.shape)
+    def exact(self, device: torch.device | str = "cpu") -> Tensor:
+        """A copy in fp32."""
+        values = self.values.to(device, torch.float32, copy=True)
+        return values if self.remainder is None else values + self.remainder.whole(self.shape, device)
 
     def put(self, where: Any, values: Tensor) -> None:
         self.values[where] = values.to(self.parameter.device, self.parameter.dtype)
@@ -87,10 +87,10 @@ class Weight:
     def add(self, where: Any, change: Tensor) -> None:
         if self.remainder is None:
             return self.put(where, self.values[where].float() + change.to(self.parameter.device))
-        exact = self.exact()
+        exact = self.exact(change.device)
         exact[where] += change
         self.put(where, exact[where])
-        self.remainder = Remainder.of(exact - self.values.cpu().float())
+        self.remainder = Remainder.of(exact - self.values.to(exact))
 
     def hook(self) -> Callable[..., Tensor]:
         """For the weight's linear layer. It is a function, so that a copy of the model does not copy the weight."""

@@ -38,14 +38,26 @@ class Delta:
             return slice(None), self.columns
         return ... if self.rows is None else self.rows
 
-    def dense(self) -> Tensor:
+    def dense(self, device: torch.device | str = "cpu") -> Tensor:
+        """It has the same bits on every device."""
+        values = self.values.to(device)
         if self.left is None:
-            return self.values
+            return values
         # Term by term: a matrix product rounds differently from one machine to the next.
-        total = torch.zeros(len(self.left), self.values.shape[1])
-        for column, row in zip(self.left.T, self.values, strict=True):
+        total = values.new_zeros(len(self.left), values.shape[1])
+        for column, row in zip(self.left.to(device).T, values, strict=True):
             total += torch.outer(column, row)
         return total
+
+    def times(self, inputs: Tensor) -> Tensor:
+        return self.values @ inputs if self.left is None else self.left @ (self.values @ inputs)
+
+    def norm(self) -> float:
+        values = self.values.double()
+        if self.left is None:
+            return float(values.norm())
+        left = self.left.double()
+        return float(((left.T @ left) * (values @ values.T)).sum().abs().sqrt())
 
 
 def scaled(deltas: Mapping[str, Delta], share: float) -> dict[str, Delta]:
@@ -74,7 +86,7 @@ def merge(weights: Mapping[str, Weight], deltas: Mapping[str, Delta]) -> None:
     require(not strangers, f"the update is for weights that this model lacks: {', '.join(strangers[:3])}")
     for key, delta in deltas.items():
         try:
-            weights[key].add(delta.where, delta.dense())
+            weights[key].add(delta.where, delta.dense(weights[key].parameter.device))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError) as error:
@@ -93,7 +105,7 @@ def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta])
     errors = []
     for key, delta in deltas.items():
         if weights[key].remainder is None and (values := weights[key].values).dtype != torch.float32:
-            exact = values[delta.where].float() + delta.dense().to(values.device)
+            exact = values[delta.where].float() + delta.dense(values.device)
             errors.append(float(torch.dist(exact.to(values.dtype).float(), exact)))
     return math.hypot(*errors)
 

@@ -37,7 +37,8 @@ def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
     rows = [Encoded.of(prompt, targets) for prompt, targets in zip(parts[::2], parts[1::2], strict=True)]
     found, start = [], 0
     for chances in _log_chances(backbone, rows):
-        found.append(chances.gather(1, base["likeliest"][start : start + len(chances)].long()))
+        tokens = base["likeliest"][start : start + len(chances)].to(chances.device, torch.long)
+        found.append(chances.gather(1, tokens).cpu())
         start += len(chances)
     return max(0.0, float(divergence(base["log_chances"].double(), torch.cat(found).double())))
 
@@ -45,7 +46,7 @@ def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
 def likeliest(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
     """For each target, the likeliest tokens and their log-probabilities."""
     best = [chances.topk(min(LIKELIEST, chances.shape[1] - 1)) for chances in _log_chances(backbone, rows)]
-    return torch.cat([one.indices for one in best]), torch.cat([one.values for one in best])
+    return torch.cat([one.indices for one in best]).cpu(), torch.cat([one.values for one in best]).cpu()
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:
@@ -62,4 +63,4 @@ def _log_chances(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[Tensor
     for start in range(0, len(rows), ROWS_PER_PASS):
         with torch.no_grad(), backbone.batch(rows[start : start + ROWS_PER_PASS]) as batch:
             logits = backbone.logits(batch.inputs, batch.answer_positions)
-        yield logits.log_softmax(dim=1).cpu()
+        yield logits.log_softmax(dim=1)

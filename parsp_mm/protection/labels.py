@@ -10,8 +10,6 @@ from torch import Tensor
 from parsp_mm.hashing import derive_seed
 from parsp_mm.model.batches import Encoded
 
-# A longer answer is prose, where other words would be as right.
-LONGEST_LABEL = 16
 # The mean of fewer rows would be little else than a row.
 FEWEST_ROWS = 3
 MOST_STEPS = 256
@@ -27,7 +25,7 @@ class Step(NamedTuple):
 
 def steps_of(row: Encoded) -> dict[int, Step]:
     """By the position that predicts each."""
-    count = len(row.targets) * (len(row.targets) <= LONGEST_LABEL)
+    count = len(row.targets) * row.has_label
     return {row.predicting[at]: Step(derive_seed(row.targets[:at]), row.targets[at]) for at in range(1, count)}
 
 
@@ -42,8 +40,9 @@ def averaging(rows: Sequence[Encoded], places: Sequence[tuple[int, int]]) -> tup
     counts = {
         step: count for step, count in Counter(filter(None, found)).most_common(MOST_STEPS) if count >= FEWEST_ROWS
     }
-    weights = [(step == one) / count for step, count in counts.items() for one in found]
-    return torch.tensor(list(counts)).long().view(-1, 2), torch.tensor(weights).view(len(counts), len(places))
+    numbers = {step: number for number, step in enumerate(counts)}
+    is_step = torch.arange(len(counts))[:, None] == torch.tensor([numbers.get(one, -1) if one else -1 for one in found])
+    return torch.tensor(list(counts)).long().view(-1, 2), is_step / is_step.sum(dim=1, keepdim=True)
 
 
 def contested(steps: Tensor, rows: Sequence[Encoded]) -> Tensor:

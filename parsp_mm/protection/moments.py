@@ -16,12 +16,13 @@ from parsp_mm.console import progress
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, common_start
+from parsp_mm.model.batches import Encoded, common_start, for_algebra
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.labels import averaging, contested
 from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.updates import seeded
 
 # A moment is square in its width.
 MOST_CHANNELS = 4096
@@ -73,11 +74,12 @@ class Activity:
     """A change of this size in the weights adds a vector as long as the residual stream is."""
     places: list[tuple[int, int]]
     """The row and position of each key, kind after kind."""
+    device: torch.device
+    """The keys wait on the host, and are worked on here, one block at a time."""
 
     def weighted(self, energy: Mapping[str, float]) -> Tensor:
-        return torch.cat(
-            [keys * math.sqrt(energy[kind] / len(keys)) for kind, keys in self.keys.items() if kind in energy]
-        )
+        kinds = [(energy[kind], keys.to(self.device)) for kind, keys in self.keys.items() if kind in energy]
+        return torch.cat([keys * math.sqrt(share / len(keys)) for share, keys in kinds])
 
 
 def observe(
@@ -118,9 +120,8 @@ def observe(
             else 1
         )
         scale = length(found.inputs[block.residual]) / (length(keys) * gain * block.multiplier)
-        activities[block] = Activity(
-            {kind: normalize(keys[own], dim=1) for kind, own in members.items()}, scale, by_kind
-        )
+        units = {kind: normalize(keys[own], dim=1) for kind, own in members.items()}
+        activities[block] = Activity(units, scale, by_kind, for_algebra(block.output.weight.parameter.device))
     return activities
 
 
@@ -153,10 +154,11 @@ class Moments(Memory):
             source, keys = block.output.source, activity.weighted(energy)
             answers = activity.weighted({kind: energy[kind] for kind in ("deciding", "answer")})
             generator = torch.Generator().manual_seed(derive_seed(seed, source))
-            sketch = answers.T @ torch.randn(len(answers), SKETCHES, generator=generator).sign() / answers.norm()
+            signs = torch.randn(len(answers), SKETCHES, generator=generator).sign()
+            sketch = (answers.T @ signs.to(answers.device) / answers.norm()).cpu()
             earlier = self.tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
             tensors[f"{source}.sketch"] = torch.cat([earlier, sketch[:, None]], dim=1)
-            tensors[f"{source}.moment"] = keys.T @ keys + self.tensors.get(f"{source}.moment", 0)
+            tensors[f"{source}.moment"] = (keys.T @ keys).cpu() + self.tensors.get(f"{source}.moment", 0)
             tensors[f"{source}.scale"] = self.tensors.get(f"{source}.scale", torch.tensor(activity.scale))
             steps, weights = averaging(rows, activity.places)
             means = normalize(weights @ torch.cat(list(activity.keys.values())), dim=1).half()
@@ -188,27 +190,29 @@ class Moments(Memory):
             prompts = torch.cat([prompts, beside.weighted(NEIGHBOUR_ENERGY)])
         if (steps := self.tensors.get(f"{source}.steps")) is not None:
             energies = CONTESTED_ENERGY * contested(steps, taught)
-            means = self.tensors[f"{source}.means"][energies > 0].float()
-            prompts = torch.cat([prompts, means * energies[energies > 0, None].sqrt()])
-        old = prompts.T @ prompts + self.tensors.get(f"{source}.moment", 0)
+            means = self.tensors[f"{source}.means"][energies > 0].float() * energies[energies > 0, None].sqrt()
+            prompts = torch.cat([prompts, means.to(activity.device)])
+        old = prompts.T @ prompts + self.tensors.get(f"{source}.moment", torch.zeros(())).to(activity.device)
         old.diagonal().add_(RIDGE / len(old))
         root = torch.linalg.cholesky(old.double()).float()
         whitened = torch.linalg.solve_triangular(root, answers.T, upper=False)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with seeded(seed, activity.device):
             left, values, _ = torch.svd_lowrank(whitened, min(rank + 16, *whitened.shape), niter=2)
         vectors = torch.linalg.solve_triangular(root.T, left[:, :rank], upper=True).T
-        return Directions(vectors.contiguous(), values[:rank].square())
+        return Directions(vectors.contiguous().cpu(), values[:rank].square().cpu())
 
     def undoing(self, key: str, change: Tensor, general: "Moments") -> Delta:
-        """The `H` that minimises the energy of `change + H` on general answers, plus that of `H` on all remembered."""
+        """The `H` that minimises the energy of `change + H` on general answers, plus that of `H` on all remembered.
+
+        It is worked out on the change's device.
+        """
         name = f"{key.rpartition('.')[0]}.moment"
-        wanted = UNDOING_WEIGHT * general.tensors[name]
-        held = self.tensors[name] + wanted
+        wanted = UNDOING_WEIGHT * general.tensors[name].to(change.device)
+        held = self.tensors[name].to(change.device) + wanted
         held.diagonal().add_(RIDGE / len(held))
         whole = -torch.linalg.solve(held, wanted @ change.T).T
         left = torch.linalg.eigh(whole @ wanted @ whole.T).eigenvectors[:, -UNDOING_RANK:].contiguous()
-        return Delta(left=left, values=left.T @ whole)
+        return Delta(left=left.cpu(), values=(left.T @ whole).cpu())
 
     def general_inputs(self, source: str) -> Tensor:
         """The sketch of what was remembered first. The norm of a change's product with it is its disturbance."""
@@ -220,6 +224,6 @@ class Moments(Memory):
         for key, delta in deltas.items():
             source = key.rpartition(".")[0]
             if (sketch := self.tensors.get(f"{source}.sketch")) is not None:
-                change = delta.dense() @ sketch.flatten(1) / self.tensors[f"{source}.scale"]
+                change = delta.times(sketch.flatten(1)) / self.tensors[f"{source}.scale"]
                 moved.append(change.unflatten(1, sketch.shape[1:]).square().sum(dim=0).mean(dim=1))
         return torch.stack(moved).sum(dim=0).sqrt().tolist() if moved else []

@@ -13,7 +13,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import Encoded, for_algebra
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.encoders import encoder_inputs
 from parsp_mm.protection.memory import NOISE, Memory, fold
@@ -149,8 +149,7 @@ class Subspaces(Memory):
         width = vectors.shape[1]
         tensors[f"{source}.energy"] = tensors.get(f"{source}.energy", torch.zeros(width)) + vectors.square().sum(dim=0)
         old = tensors.get(f"{source}.moment", torch.zeros(width, width if self.form == "dense" else 0))
-        # Apple's GPUs have neither fp64 nor eigh.
-        old, vectors = (tensor.to(device) if device.type == "cuda" else tensor for tensor in (old, vectors))
+        old, vectors = (tensor.to(for_algebra(device)) for tensor in (old, vectors))
         if self.form == "dense":
             # In fp32, squaring would drown the weaker directions.
             new = old.double().addmm(vectors.T.double(), vectors.double())

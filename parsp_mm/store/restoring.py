@@ -6,8 +6,8 @@ import numpy as np
 
 from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
-from parsp_mm.hashing import fingerprint
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.fingerprints import fingerprint
 from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights, tokenizer_fingerprint
 from parsp_mm.model.wording import keep_wording
 from parsp_mm.protection.deltas import from_tensors, merge

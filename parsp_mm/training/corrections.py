@@ -7,9 +7,9 @@ from typing import Any
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import LONGEST_LABEL
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.evaluation import mean_score
-from parsp_mm.protection.labels import LONGEST_LABEL
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Learned
 
@@ -27,7 +27,7 @@ def given_and_wanted(backbone: Backbone, task: Task, least_share: float = 0.0) -
     """The model's answers to some training rows with short answers, if more than that share are, and the true ones."""
     examples = [one for row in sample(task.rows("train"), ROWS_ASKED, 0) for one in row.questions() if one.answer]
     rows = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
-    asked = [pair for pair in rows if len(pair[1].targets) <= LONGEST_LABEL]
+    asked = [pair for pair in rows if pair[1].has_label]
     if backbone.task_heads or len(asked) <= least_share * len(rows):
         return []
     texts = answer(backbone, [row for _, row in asked], LONGEST_LABEL)

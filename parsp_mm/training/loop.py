@@ -24,7 +24,6 @@ from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.checkpointing import set_checkpointing
 from parsp_mm.model.losses import Objective, summed_loss, target_losses
 from parsp_mm.model.sharded import unaided
-from parsp_mm.protection.labels import LONGEST_LABEL
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
@@ -113,7 +112,7 @@ def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
 
 def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: float = 0.0) -> Tensor:
     """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
-    owed = [margin * (len(row.targets) <= LONGEST_LABEL) for row in batch.rows for _ in row.targets]
+    owed = [margin * row.has_label for row in batch.rows for _ in row.targets]
     is_watched = looking > 0 and watch(backbone, batch)
     is_graded = looking > 0 and any(row.focus for row in batch.rows)
     losses = (graded_losses if is_graded else target_losses)(backbone, batch, torch.tensor(owed).float())

@@ -9,8 +9,7 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, common_start
-from parsp_mm.protection.labels import LONGEST_LABEL
+from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
 from parsp_mm.training.frozen_layers import states_entering
 
 # Between two labels, a hard row loses as clearly as a wrong one.

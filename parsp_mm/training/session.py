@@ -236,7 +236,7 @@ class Session:
         return update
 
     def _checked_norm(self, deltas: dict[str, Delta], kept_apart: dict[str, Tensor]) -> float:
-        norm = math.hypot(*(float(delta.dense().double().norm()) for delta in deltas.values()))
+        norm = math.hypot(*(delta.norm() for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in kept_apart.values())
         require(is_finite, f"task '{self.task.name}': the update became NaN or infinite, and was discarded")
         if norm and (lost := lost_to_rounding(self.backbone.weights, deltas) / norm) > NOTABLE_ROUNDING:

@@ -8,12 +8,14 @@ from simulated import simulating
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner, Task
+from parsp_mm.model import fingerprints
 
 METHODS = {
     "damped": {},
     "hard": {"sparsity": 0.3, "rank": 12, "lr": 1e-2},
     "o-lora": {"name": "o-lora"},
     "a-gem": {"name": "a-gem"},
+    "keep-lora": {"name": "keep-lora"},
 }
 
 
@@ -82,3 +84,18 @@ def test_a_spread_model_learns_where_to_look(tmp_path):
     expected = taught(lambda model: model)
     with simulating():
         assert taught(spread) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_devices_weights_are_fetched_only_when_they_change(monkeypatch):
+    host, fetched, sha256 = tiny.model(), [], fingerprints._sha256
+    before = fingerprints.fingerprint(host)
+    host.lm_head.weight.data[3, :2] = host.lm_head.weight.data[3, :2].flip(0)
+    after = fingerprints.fingerprint(host)
+    monkeypatch.setattr(fingerprints, "_sha256", lambda tensor: fetched.append(tensor) or sha256(tensor))
+    with simulating():
+        model = spread(tiny.model())
+        assert fingerprints.fingerprint(model) == before
+        fetched.clear()
+        model.lm_head.weight.data[3, :2] = model.lm_head.weight.data[3, :2].flip(0)
+        assert fingerprints.fingerprint(model) == after != before
+    assert [id(one) for one in fetched if one.is_floating_point()] == [id(model.lm_head.weight)]

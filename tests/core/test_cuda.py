@@ -42,6 +42,23 @@ def test_a_bf16_stream_passes_its_audit(model_folder, tmp_path, device, method):
 
 
 @on_gpus
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_is_rebuilt_bit_for_bit_on_another_device(model_folder, tmp_path, dtype, first, second):
+    taught(model_folder, {}, device=first, dtype=dtype).save(tmp_path)
+    assert audit_run(tmp_path, device=second).failures == []
+
+
+@on_gpus
+def test_an_edit_of_one_weight_on_a_gpu_is_noticed(model_folder):
+    learner = taught(model_folder, device="cuda")
+    learner.model.lm_head.weight.data[3, 2] += 1
+    with pytest.raises(ParspError, match="changed outside the learner"):
+        learner.learn(tiny.task("sizes"))
+
+
+@on_gpus
 def test_a_steps_passes_never_wait_for_the_device(model_folder, monkeypatch):
     gradient, steps = TaskTrainer._gradient, []
 
