@@ -93,3 +93,12 @@ def test_broken_promises_are_measured_by_how_much():
     measured = merge_and_measure(adapter, {"1.mlp_out.0": delta}, {"1.ffn": [0]})
     assert measured.entries_outside == 1
     assert (measured.delta, measured.outside, measured.worst_leak) == pytest.approx((5, 4, 0.6))
+
+
+@pytest.mark.parametrize("is_factored", [True, False])
+def test_a_deltas_norm_and_product_are_those_of_its_matrix(is_factored):
+    generator = torch.Generator().manual_seed(0)
+    left, values, inputs = (torch.randn(shape, generator=generator) for shape in [(7, 3), (3, 5), (5, 2)])
+    delta = Delta(left=left, values=values) if is_factored else Delta(values=left @ values)
+    assert delta.norm() == pytest.approx(float((left @ values).norm()), rel=1e-5)
+    torch.testing.assert_close(delta.times(inputs), left @ values @ inputs)
