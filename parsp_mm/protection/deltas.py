@@ -14,6 +14,9 @@ from parsp_mm.errors import ParspError, require
 from parsp_mm.model.blocks import Slice
 from parsp_mm.model.weights import Weight
 
+# So many stay in a CPU's cache while terms are added to them.
+CACHED_ENTRIES = 2**18
+
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
@@ -45,8 +48,10 @@ class Delta:
             return values
         # Term by term: a matrix product rounds differently from one machine to the next.
         total = values.new_zeros(len(self.left), values.shape[1])
-        for column, row in zip(self.left.to(device).T, values, strict=True):
-            total += torch.outer(column, row)
+        rows = max(1, CACHED_ENTRIES // values.shape[1] if total.is_cpu else len(total))
+        for part, left in zip(total.split(rows), self.left.to(device).split(rows), strict=True):
+            for column, row in zip(left.T, values, strict=True):
+                part.add_(torch.outer(column, row))
         return total
 
     def times(self, inputs: Tensor) -> Tensor:

@@ -102,3 +102,11 @@ def test_a_deltas_norm_and_product_are_those_of_its_matrix(is_factored):
     delta = Delta(left=left, values=values) if is_factored else Delta(values=left @ values)
     assert delta.norm() == pytest.approx(float((left @ values).norm()), rel=1e-5)
     torch.testing.assert_close(delta.times(inputs), left @ values @ inputs)
+
+
+def test_a_factored_delta_has_the_bits_of_its_terms_added_in_order(monkeypatch):
+    monkeypatch.setattr("parsp_mm.protection.deltas.CACHED_ENTRIES", 15)
+    generator = torch.Generator().manual_seed(0)
+    left, values = torch.randn(7, 9, generator=generator), torch.randn(9, 5, generator=generator)
+    expected = sum(left.numpy()[:, [term]] * values.numpy()[[term]] for term in range(9))
+    assert Delta(left=left, values=values).dense().tolist() == expected.tolist()
