@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from importlib import metadata
+from itertools import compress
 from typing import Any
 
 from parsp_mm.errors import require
@@ -12,6 +13,7 @@ from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
 
 FORMAT = 4
+SAME_REGION = "as before"
 BASE_ANSWERS = "base-answers.safetensors"
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
@@ -160,7 +162,13 @@ class Record:
         return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
 
     def to_dict(self) -> dict[str, Any]:
-        stored = json.loads(json.dumps(asdict(self)))
+        """A region that is the same as the last task's, as the damped projection's are, is not spelt out again."""
+        pairs = zip(self.tasks, [None, *(task.region for task in self.tasks)], strict=False)
+        repeats = [bool(last) and task.region == last for task, last in pairs]
+        tasks = [replace(task, region=None) if same else task for task, same in zip(self.tasks, repeats, strict=True)]
+        stored = json.loads(json.dumps(asdict(replace(self, tasks=tasks))))
+        for task in compress(stored["tasks"], repeats):
+            task["region"] = SAME_REGION
         return dict(stored, seal=digest(stored))
 
     @classmethod
@@ -170,12 +178,16 @@ class Record:
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
         stored = migrated({key: value for key, value in stored.items() if key != "seal"})
+        tasks: list[Learned] = []
+        for entry in stored["tasks"]:
+            is_same = tasks and entry["region"] == SAME_REGION
+            tasks.append(Learned(**entry | ({"region": tasks[-1].region} if is_same else {})))
         parts: dict[str, Any] = {
             "format": FORMAT,
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
-            "tasks": [Learned(**entry) for entry in stored["tasks"]],
+            "tasks": tasks,
         }
         return cls(**stored | parts)
 

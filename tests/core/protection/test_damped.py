@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ from parsp_mm.protection import drift, moments
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.moments import Moments, kinds_of_positions, observe, upper_blocks
 from parsp_mm.store.audit import audit_run
+from parsp_mm.store.folder import RunFolder
 from parsp_mm.training.session import Session
 
 
@@ -97,6 +99,17 @@ def test_no_update_passes_the_bound_and_the_audit_holds_it_to_that(model_folder,
     task.method["max_disturbance"] = 0.005
     learner.save(tmp_path)
     assert "it disturbs the model's own conversations by 0.01" in audit_run(tmp_path).failures[0]
+
+
+def test_a_region_that_stays_is_stored_once(tmp_path):
+    learner = tiny.learner(method={}, training={"epochs": 1})
+    for name in ("colours", "animals"):
+        learner.learn(tiny.task(name))
+    learner.save(tmp_path)
+    region = learner._course.record.tasks[1].region
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert [task["region"] for task in stored["tasks"]] == [region, "as before"]
+    assert [task.region for task in RunFolder.open(tmp_path).record.tasks] == [region, region]
 
 
 def test_a_key_of_the_hard_projection_chooses_it():
