@@ -171,11 +171,6 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def for_algebra(device: torch.device) -> torch.device:
-    """Where to factorise a matrix that belongs to that device. Apple's GPUs have neither fp64 nor eigh."""
-    return torch.device("cpu") if device.type == "mps" else device
-
-
 def pad(sequences: Sequence[Sequence[int]], filler: int, device: torch.device, *, left: bool) -> dict[str, Tensor]:
     width = max(map(len, sequences))
     ids = torch.full((len(sequences), width), filler)

@@ -73,6 +73,11 @@ class Weight:
         return self.values.shape
 
     @property
+    def algebra_device(self) -> torch.device:
+        """Where to factorise what belongs to this weight. Apple's GPUs have neither fp64 nor eigh."""
+        return torch.device("cpu") if self.parameter.device.type == "mps" else self.parameter.device
+
+    @property
     def has_remainder(self) -> bool:
         return self.remainder is not None and self.remainder.values.numel() > 0
 
@@ -85,8 +90,9 @@ class Weight:
         self.values[where] = values.to(self.parameter.device, self.parameter.dtype)
 
     def add(self, where: Any, change: Tensor) -> None:
+        """The change is on the weight's device."""
         if self.remainder is None:
-            return self.put(where, self.values[where].float() + change.to(self.parameter.device))
+            return self.put(where, self.values[where].float() + change)
         exact = self.exact(change.device)
         exact[where] += change
         self.put(where, exact[where])

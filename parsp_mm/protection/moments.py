@@ -16,7 +16,7 @@ from parsp_mm.console import progress
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, common_start, for_algebra
+from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
@@ -121,7 +121,7 @@ def observe(
         )
         scale = length(found.inputs[block.residual]) / (length(keys) * gain * block.multiplier)
         units = {kind: normalize(keys[own], dim=1) for kind, own in members.items()}
-        activities[block] = Activity(units, scale, by_kind, for_algebra(block.output.weight.parameter.device))
+        activities[block] = Activity(units, scale, by_kind, block.output.weight.algebra_device)
     return activities
 
 

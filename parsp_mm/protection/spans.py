@@ -11,7 +11,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import require
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, for_algebra
+from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.memory import NOISE, Memory, fold
 from parsp_mm.protection.projected import Projector
 from parsp_mm.protection.sources import (
@@ -123,7 +123,7 @@ class Spans(Memory):
             if projector := self.projector(source):
                 # Algorithm 1 stacks the gradient as the task's own steps saw it.
                 gradient = projector.apply(gradient)
-            tasks, device = int(state.get("tasks", 0)), for_algebra(backbone.device)
+            tasks, device = int(state.get("tasks", 0)), matrices[source].weight.algebra_device
             parts = [folded(one.T.to(device)) for one in read]
             seen = Seen(folded(*parts) if parts[1:] else parts[0], gradient.T.to(device).double(), tasks, parts)
             state = self.rule.absorb({name: tensor.to(device).double() for name, tensor in state.items()}, seen)

@@ -13,7 +13,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, for_algebra
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.encoders import encoder_inputs
 from parsp_mm.protection.memory import NOISE, Memory, fold
@@ -49,7 +49,8 @@ class Subspaces(Memory):
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         matrices = [matrix for block in backbone.blocks for matrix in block.matrices]
-        widths = {source: matrix.columns for source, matrix in by_source(matrices).items()}
+        readers = by_source([*matrices, *(block.output for block in backbone.encoder_blocks)])
+        widths = {source: matrix.columns for source, matrix in readers.items()}
         widths |= {block.output.source: block.units for block in backbone.encoder_blocks}
         most = max(self.keep, self.budget // (4 * sum(widths.values())) if self.coverage else 0)
         sketches = {source: torch.zeros(widths[source], SKETCHES) for source in ranks.share_of_layers(list(widths))}
@@ -58,7 +59,7 @@ class Subspaces(Memory):
             for source in [source for source in sketches if source in chunk]:
                 vectors, generator = chunk.pop(source), torch.Generator().manual_seed(derive_seed(seed, number, source))
                 sketches[source] += vectors.T @ torch.randn(len(vectors), SKETCHES, generator=generator).sign()
-                self._add(tensors, source, vectors, most, backbone.device)
+                self._add(tensors, source, vectors, most, readers[source].weight.algebra_device)
         for source, sketch in sketches.items():
             old = tensors.get(f"{source}.sketch", torch.zeros(len(sketch), 0, SKETCHES))
             tensors[f"{source}.sketch"] = torch.cat([old, sketch[:, None]], dim=1)
@@ -149,7 +150,7 @@ class Subspaces(Memory):
         width = vectors.shape[1]
         tensors[f"{source}.energy"] = tensors.get(f"{source}.energy", torch.zeros(width)) + vectors.square().sum(dim=0)
         old = tensors.get(f"{source}.moment", torch.zeros(width, width if self.form == "dense" else 0))
-        old, vectors = (tensor.to(for_algebra(device)) for tensor in (old, vectors))
+        old, vectors = (tensor.to(device) for tensor in (old, vectors))
         if self.form == "dense":
             # In fp32, squaring would drown the weaker directions.
             new = old.double().addmm(vectors.T.double(), vectors.double())

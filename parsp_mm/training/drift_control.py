@@ -12,7 +12,7 @@ from parsp_mm.console import notice
 from parsp_mm.data.task import Task
 from parsp_mm.errors import require
 from parsp_mm.methods.parsp import LONG_ANSWER
-from parsp_mm.model.batches import Encoded, for_algebra
+from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.deltas import Delta, from_tensors, merged, scaled
 from parsp_mm.protection.moments import Moments
 from parsp_mm.store.record import Learned, memory_file, update_file
@@ -53,7 +53,7 @@ def to_take_back(course: Course, target: float | None) -> dict[str, Delta]:
         for task in (task for task in course.record.tasks if task.drift_is_incidental):
             for key, delta in from_tensors(course.run.tensors(update_file(task.stage))).items():
                 assert delta.left is not None
-                device = for_algebra(course.backbone.weights[key].parameter.device)
+                device = course.backbone.weights[key].algebra_device
                 changes[key] = delta.left.to(device) @ delta.values.to(device) + changes.get(key, 0)
         general = replace(memory, tensors=course.run.tensors(memory_file(1)))
         return {key: memory.undoing(key, change, general) for key, change in changes.items()}

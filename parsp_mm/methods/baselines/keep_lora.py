@@ -10,7 +10,6 @@ from parsp_mm.hashing import sample
 from parsp_mm.methods.baselines.projection import Gpm, projectors
 from parsp_mm.methods.method import Lesson, Optimiser, require_units
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import for_algebra
 from parsp_mm.model.blocks import Matrix, Slice
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer, project_off
@@ -68,7 +67,7 @@ class KeepLora(Gpm):
 
     def _strongest(self, matrix: Matrix) -> Tensor:
         """Rows that span the matrix's strongest input directions."""
-        values = matrix.weight.exact(for_algebra(matrix.weight.parameter.device))
+        values = matrix.weight.exact(matrix.weight.algebra_device)
         is_wide = matrix.rows < matrix.columns
         energies, vectors = torch.linalg.eigh(values @ values.T if is_wide else values.T @ values)
         count = count_reaching(energies.flip(0), self.weight_threshold * energies.sum())
