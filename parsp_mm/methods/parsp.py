@@ -27,6 +27,8 @@ from parsp_mm.protection.region import (
     Region,
     attributed_region,
     looking_heads,
+    matching_gains,
+    matching_heads,
     random_region,
     region_size,
     region_slices,
@@ -302,9 +304,13 @@ class Parsp(Method):
             return random_region(lesson.adapter, self.sparsity or SPARSITY, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
         backbone, sparsity = lesson.adapter, self.sparsity or SPARSITY
-        looking = {block.key: heads for block, heads in looking_heads(backbone).items()} if lesson.is_guided else {}
-        if (taken := region_size(backbone, looking) / backbone.size) > sparsity / 2:
-            looking, taken = {}, 0.0
+        looking: Region = {}
+        for taught in (looking_heads, matching_heads) if lesson.is_guided else ():
+            wider = looking | {block.key: heads for block, heads in taught(backbone).items()}
+            if region_size(backbone, wider) / backbone.size > sparsity / 2:
+                break
+            looking = wider
+        taken = region_size(backbone, looking) / backbone.size
         floor = min(block.layer for block in looking_heads(backbone)) if looking and writes_maps(backbone) else 0
         # The layers below the floor run only once. It gives way where the region would be cramped above it.
         floor *= 2 * sparsity <= 1 - floor / len(backbone.layouts)
@@ -322,12 +328,13 @@ class Parsp(Method):
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         bases = self._bases(lesson.memory, slices, restrict=True)
+        gains = matching_gains(lesson.adapter) if lesson.is_guided else {}
         layers: list[ConstrainedLayer] = []
         for part in slices:
             if (basis := bases.get(part.matrix.key)) and lesson.corrects:
                 layers.append(ReleasedLayer(part, basis.directions, basis.energies))
             else:
-                layers.append(NullSpaceLayer(part, basis.directions if basis else None))
+                layers.append(NullSpaceLayer(part, basis.directions if basis else None, gains.get(part.matrix.key)))
         return ConstrainedUpdate(layers)
 
     def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Basis]:

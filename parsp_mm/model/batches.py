@@ -36,6 +36,8 @@ class Span:
     medium: Medium
     places: tuple[int, ...]
     """Of its placeholders in the row. A processor may put tokens of its own between them."""
+    start: int = 0
+    """Where its tokens begin, those of the processor included."""
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,7 @@ class Block:
     kind: Kind
     units: int
     feeds: tuple[Feed, ...]
+    """Those of attention are its queries, keys and values, in that order."""
     output: Matrix
     residual: nn.Module
     """The module whose input is the residual stream before this block."""

@@ -141,7 +141,7 @@ class LayerLayout:
         repeats = shared if self.field("interleaved_qkv") else 1
         rows = self._split(matrix, heads + 2 * shared, "`attn_in`, `heads` or `kv_heads`", "query, key and value heads")
         parts = rows.view(repeats, -1, rows.shape[1]).split([counts[role] // repeats for role in order], dim=1)
-        return [Feed(matrix, part.flatten(0, 1)) for part in parts]
+        return [Feed(matrix, parts[order.index(role)].flatten(0, 1)) for role in "qkv"]
 
     def _split(self, matrix: Matrix, groups: int, fields: str, noun: str) -> Tensor:
         if matrix.rows % groups:

@@ -61,7 +61,7 @@ class MediaBackbone(Backbone):
             end = tokens.index(placeholder, start) + 1
             at = end - 1 - before
             tokens[at:end], trained[at:end], start = expansion, [0] * len(expansion), at + len(expansion)
-            spans.append(Span(medium, tuple(place for place in range(at, start) if tokens[place] < 0)))
+            spans.append(Span(medium, tuple(place for place in range(at, start) if tokens[place] < 0), at))
         row = replace(row, tokens=tuple(tokens), trained=tuple(trained), media=tuple(spans))
         if example.box and spans and (first := spans[0]).places[-1] < len(row.prompt):
             return replace(row, focus=self.media[first.medium.kind].focus(example, len(first.places)))

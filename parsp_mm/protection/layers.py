@@ -59,21 +59,27 @@ def _run_layer(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> A
 
 
 class NullSpaceLayer(ConstrainedLayer):
-    """`delta = A - (A U) U^T`"""
+    """`delta = A - (A U) U^T`. With gains, one for each row of the matrix, A's rows are multiplied by theirs."""
 
     basis: Tensor | None
+    gains: Tensor | None
 
-    def __init__(self, part: Slice, basis: Tensor | None) -> None:
+    def __init__(self, part: Slice, basis: Tensor | None, gains: Tensor | None = None) -> None:
         super().__init__(part, part.shape)
         self.register_buffer("basis", basis, persistent=False)
+        self.register_buffer("gains", None if gains is None else gains[part.index, None], persistent=False)
+
+    @property
+    def _gained(self) -> Tensor:
+        return self.free if self.gains is None else self.gains * self.free
 
     def added(self, inputs: Tensor) -> Tensor:
         with torch.autocast(self.free.device.type, enabled=False):
-            delta = project_off(self.free, self.basis).to(inputs.dtype)
+            delta = project_off(self._gained, self.basis).to(inputs.dtype)
         return inputs @ delta.T
 
     def delta(self) -> Delta:
-        values, basis = self.free.detach().cpu().double(), None if self.basis is None else self.basis.cpu()
+        values, basis = self._gained.detach().cpu().double(), None if self.basis is None else self.basis.cpu()
         # Twice: the fp32 basis is orthonormal only to 1e-7, and Adam can leave most of A inside its span.
         for _ in range(2):
             values = project_off(values, None if basis is None else basis.double())

@@ -10,9 +10,11 @@ from torch.nn.functional import pad
 from parsp_mm.data.media.boxes import Centred
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import log_chances
-from parsp_mm.protection.region import looking_heads
+from parsp_mm.protection.region import looking_heads, matching_heads
 from parsp_mm.training.maps import bell, digit_tokens, map_losses, map_targets
+from parsp_mm.training.matching import matching_loss
 
 DIGIT_SPREAD = 0.7
 
@@ -28,9 +30,11 @@ def graded_losses(backbone: Backbone, batch: Batch, handicaps: Tensor) -> Tensor
     losses, of_digits = -chances[:, 0], chances[:, 1:]
     at, value = (sent(one, losses.device) for one in ((targets == digits) & in_box[:, None]).nonzero().T)
     losses = losses.index_copy(0, at, -(of_digits[at] * bell(value, DIGIT_SPREAD).exp()).sum(dim=1))
-    coverage = torch.tensor([share for row in batch.rows if map_targets(backbone, row) for share in row.focus])
+    if not in_map.any():
+        return losses
+    coverage = sent(torch.tensor([row.focus for row in batch.rows if map_targets(backbone, row)]), losses.device)
     at = sent(in_map.nonzero().flatten(), losses.device)
-    return losses.index_copy(0, at, map_losses(of_digits[at], sent(coverage, losses.device)))
+    return losses.index_copy(0, at, map_losses(of_digits[at].view(*coverage.shape, -1), coverage).flatten())
 
 
 def _in_map(backbone: Backbone, row: Encoded) -> list[bool]:
@@ -42,24 +46,33 @@ def watch(backbone: Backbone, batch: Batch) -> bool:
     """Before the pass. Whether `looking_loss` can follow it."""
     if "regrouping" not in batch.inputs or not any(row.focus for row in batch.rows):
         return False
-    batch.inputs["regrouping"].watched.update({block.layer: None for block in looking_heads(backbone)})
+    taught = looking_heads(backbone) | matching_heads(backbone)
+    batch.inputs["regrouping"].watched.update({block.layer: None for block in taught})
     return bool(batch.inputs["regrouping"].watched)
 
 
 def looking_loss(backbone: Backbone, batch: Batch) -> Tensor:
     """Summed over the targets: the heads' mean cross-entropy between where they should look and their attention."""
-    watched, losses = batch.inputs["regrouping"].watched, []
+    losses = []
     lessons = [(at, *_lesson(backbone, row)) for row, at in zip(batch.rows, batch.positions, strict=True) if row.focus]
     for block, heads in looking_heads(backbone).items():
-        queries, keys = watched.pop(block.layer)
-        shared = [head * len(keys) // len(queries) for head in heads]
-        queries, keys, device = queries[heads].float(), keys[shared].float(), keys.device
+        queries, keys = _watched(batch, block, heads)
+        device = keys.device
         for places, asking, wanted, hidden in lessons:
             seen = sent(places[: wanted.shape[1]], device)
             logits = queries[:, sent(places[asking], device)] @ keys[:, seen].mT
             attention = logits.masked_fill(sent(hidden, device), torch.finfo(logits.dtype).min).log_softmax(dim=-1)
             losses.append(-(attention * sent(wanted, device)).sum().to(backbone.device) / len(heads))
-    return torch.stack(losses).sum() / len(looking_heads(backbone))
+    loss = torch.stack(losses).sum() / len(looking_heads(backbone))
+    for block, heads in matching_heads(backbone).items():
+        loss = loss + matching_loss(backbone, batch, *_watched(batch, block, heads)).to(loss.device)
+    return loss
+
+
+def _watched(batch: Batch, block: Block, heads: list[int]) -> tuple[Tensor, Tensor]:
+    """Each head's queries and keys."""
+    queries, keys = batch.inputs["regrouping"].watched.pop(block.layer)
+    return queries[heads].float(), keys[[head * len(keys) // len(queries) for head in heads]].float()
 
 
 def _lesson(backbone: Backbone, row: Encoded) -> tuple[Tensor, Tensor, Tensor]:

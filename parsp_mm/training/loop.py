@@ -229,7 +229,7 @@ class TaskTrainer:
     def _backward(
         self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
     ) -> Tensor:
-        # Divided by the targets of the whole step, so that splitting it into batches changes nothing.
+        # Divided by the targets of the whole step, so that splitting it into batches changes no row's weight.
         targets = sum(len(row.targets) for row in rows)
         share, size = ranks.share(rows), self.settings.batch_size
         starts = range(0, math.ceil(len(rows) / ranks.count()), size)

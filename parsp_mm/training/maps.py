@@ -19,6 +19,8 @@ from parsp_mm.model.batches import Encoded
 
 # Of the hump that a digit's chances are drawn to, and the weight of that pull.
 HUMP_SPREAD, HUMP_WEIGHT = 1.2, 3.0
+# A map's errors are divided by its mass plus the floor, and multiplied by the usual sum of the two.
+MASS_FLOOR, USUAL_MASS = 0.15, 0.6
 
 
 def digit_tokens(backbone: Backbone) -> list[int]:
@@ -26,9 +28,9 @@ def digit_tokens(backbone: Backbone) -> list[int]:
 
 
 def bell(centres: Tensor, spread: float) -> Tensor:
-    """[centres, digits], as logarithms."""
+    """[*centres, digits], as logarithms."""
     digits = torch.arange(FULL + 1, device=centres.device)
-    return (-((digits - centres[:, None]) ** 2) / (2 * spread**2)).log_softmax(dim=1)
+    return (-((digits - centres[..., None]) ** 2) / (2 * spread**2)).log_softmax(dim=-1)
 
 
 def map_targets(backbone: Backbone, row: Encoded) -> list[int]:
@@ -59,11 +61,14 @@ def with_decoy(backbone: Backbone, row: Encoded) -> Encoded:
 
 
 def map_losses(log_chances: Tensor, coverage: Tensor) -> Tensor:
-    """Given each cell's [digits]: the squared error of the expected digit, and a pull to one hump around it.
+    """Given [maps, cells, digits]: the squared error of each expected digit, and a pull to one hump around it.
 
     Cross-entropy would leave an unsure model with humps at 0 and 9, and greedy decoding would write one of those.
+    As in the Dice loss, errors are relative to their map's mass, so that small objects count too.
     """
-    expected = (log_chances.softmax(dim=1) * torch.arange(FULL + 1, device=log_chances.device)).sum(dim=1)
+    expected = (log_chances.softmax(dim=-1) * torch.arange(FULL + 1, device=log_chances.device)).sum(dim=-1)
     hump = bell(expected.detach(), HUMP_SPREAD)
-    divergence = (hump.exp() * (hump - log_chances)).sum(dim=1)
-    return (expected - FULL * coverage) ** 2 / (2 * HUMP_SPREAD**2) + HUMP_WEIGHT * divergence
+    divergence = (hump.exp() * (hump - log_chances)).sum(dim=-1)
+    mass = ((expected / FULL) ** 2 + coverage**2).mean(dim=-1, keepdim=True)
+    errors = (expected - FULL * coverage) ** 2 / (2 * HUMP_SPREAD**2)
+    return errors * USUAL_MASS / (mass + MASS_FLOOR) + HUMP_WEIGHT * divergence

@@ -17,10 +17,11 @@ from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.model.loading import bind
 from parsp_mm.model.losses import summed_loss
 from parsp_mm.model.wording import keep_wording, wording_of
-from parsp_mm.protection.region import looking_heads
-from parsp_mm.training.looking import graded_losses
+from parsp_mm.protection.region import looking_heads, matching_gains, matching_heads
+from parsp_mm.training.looking import graded_losses, watch
 from parsp_mm.training.loop import answer_loss
 from parsp_mm.training.maps import digit_tokens, map_losses, map_targets, with_decoy
+from parsp_mm.training.matching import matching_loss
 
 SIZE, MAP = (640, 320), CoverageMap(side=8)
 
@@ -130,23 +131,25 @@ def test_the_loss_is_that_of_the_true_coverage_and_not_of_the_decoy(tmp_path):
         found = graded_losses(backbone, batch, torch.zeros(len(batch.targets)))
         chances = backbone.logits(batch.inputs, batch.answer_positions).softmax(1)
     expected = [-math.log(chances[at, target]) for at, target in enumerate(batch.targets)]
-    for target, share in zip(map_targets(backbone, rows[1]), rows[1].focus, strict=True):
-        own = chances[(at := len(rows[0].targets) + target), digit_tokens(backbone)].tolist()
-        mean = sum(digit * chance for digit, chance in enumerate(own)) / sum(own)
+    places = [len(rows[0].targets) + target for target in map_targets(backbone, rows[1])]
+    cells = chances[places][:, digit_tokens(backbone)].tolist()
+    means = [sum(digit * chance for digit, chance in enumerate(own)) / sum(own) for own in cells]
+    mass = (sum((mean / 9) ** 2 for mean in means) + sum(share**2 for share in rows[1].focus)) / 36
+    for at, own, mean, share in zip(places, cells, means, rows[1].focus, strict=True):
         hump = [math.exp(-((digit - mean) ** 2) / 2.88) for digit in range(10)]
         pull = sum(one / sum(hump) * math.log(one / sum(hump) / chance) for one, chance in zip(hump, own, strict=True))
-        expected[at] = (mean - 9 * share) ** 2 / 2.88 + 3 * pull
+        expected[at] = (mean - 9 * share) ** 2 / 2.88 * 0.6 / (mass + 0.15) + 3 * pull
     assert found.tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def test_where_a_cell_is_covered_in_two_of_three_rows_the_likeliest_digit_is_six():
+def test_where_a_cell_is_covered_in_two_of_three_rows_the_likeliest_digit_is_between():
     logits = torch.zeros(10, requires_grad=True)
     optimiser = torch.optim.Adam([logits], 0.1)
     for _ in range(200):
         optimiser.zero_grad()
-        map_losses(logits.log_softmax(0).expand(3, -1), torch.tensor([0.0, 1, 1])).sum().backward()
+        map_losses(logits.log_softmax(0).expand(3, 1, -1), torch.tensor([[0.0], [1], [1]])).sum().backward()
         optimiser.step()
-    assert int(logits.argmax()) == 6
+    assert 5 <= int(logits.argmax()) <= 8
 
 
 def test_the_heads_are_taught_each_digits_own_token(tmp_path):
@@ -166,6 +169,50 @@ def test_the_heads_are_taught_each_digits_own_token(tmp_path):
             for cell in range(37):
                 expected -= float(attentions[block.layer][0, heads, first + cell, picture + cell].log().mean())
     assert float(found) == pytest.approx(expected / len(chosen), rel=1e-3)
+
+
+@cache
+def deep():
+    """With a layer between those that fetch a map's tokens."""
+    return bind("idefics3", *parts(layers=30))
+
+
+def test_a_token_in_the_box_is_taught_its_own_phrase_and_not_another_rows(tmp_path):
+    backbone, examples = deep(), boxed(tmp_path)
+    rows = [backbone.encode(one) for one in (*examples, replace(examples[1], prompt=examples[0].prompt))]
+    ((block, heads),) = matching_heads(backbone).items()
+    assert block not in looking_heads(backbone)
+
+    def read(some):
+        with torch.no_grad(), backbone.batch(some) as batch:
+            watch(backbone, batch)
+            graded_losses(backbone, batch, torch.zeros(len(batch.targets)))
+            queries, keys = batch.inputs["regrouping"].watched[block.layer]
+            queries, keys = queries[heads], keys.repeat_interleave(len(queries) // len(keys), dim=0)[heads]
+            at = batch.positions[0]
+            return float(matching_loss(backbone, batch, queries, keys)), queries[:, at], keys[:, at]
+
+    expected, alone = 0.0, [read([row])[1:] for row in rows]
+    for row, (queries, keys), other in zip(rows, alone, (1, 0, 1), strict=True):
+        end, rival = row.media[0].start - 1, alone[other][1][:, rows[other].media[0].start - 1]
+        assert row.tokens[end] == backbone.prompter.tokenizer.convert_tokens_to_ids("7")
+        for place, share in zip(row.media[0].places, row.focus, strict=True):
+            for head in range(len(heads)):
+                seen = keys[head, : place + 1].clone()
+                own = float((seen @ queries[head, place]).softmax(0)[end])
+                seen[end] = rival[head]
+                mistaken = float((seen @ queries[head, place]).softmax(0)[end])
+                expected -= share * math.log(own) + (1 - share) * math.log(1 - own) + share / 2 * math.log(1 - mistaken)
+    assert read(rows)[0] == pytest.approx(expected / len(heads), rel=1e-3)
+
+
+def test_only_the_matching_heads_queries_and_keys_learn_faster():
+    backbone = deep()
+    ((block, heads),) = matching_heads(backbone).items()
+    gains, (queries, keys, _) = matching_gains(backbone), block.feeds
+    assert set(gains) == {queries.matrix.key, keys.matrix.key}
+    assert (gains[queries.matrix.key] > 1).nonzero().flatten().tolist() == queries.rows[heads].flatten().tolist()
+    assert (gains[keys.matrix.key] > 1).nonzero().flatten().tolist() == keys.rows[-1].tolist()
 
 
 def test_the_shuffled_control_gives_each_row_another_picture_and_keeps_its_place(tmp_path, monkeypatch, request):
