@@ -34,12 +34,16 @@ from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_s
 # Reading a loss makes the host wait for the device.
 STEPS_PER_READ = 8
 EPOCHS = 3
+# Heads take this long to learn where to look, unless there are so few rows that they would be learned by heart.
+MAP_STEPS, MOST_MAP_EPOCHS = 192, 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
     epochs: int | None = None
-    """By default three, or under the damped projection as many as make 24 steps."""
+    """By default three, or under the damped projection as many as make 24 steps. A task that writes boxes as maps
+    gets as many as make 192 steps, up to 15.
+    """
     batch_size: int = 8
     """Rows in a pass."""
     gradient_accumulation: int = 1
@@ -153,7 +157,7 @@ class TaskTrainer:
         """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
         settings = self.settings
         steps_per_epoch = math.ceil(len(rows) / (settings.batch_size * settings.gradient_accumulation))
-        epochs = settings.epochs or max(EPOCHS, math.ceil(self.method.least_steps / steps_per_epoch))
+        epochs = settings.epochs or self._default_epochs(rows, steps_per_epoch)
         steps = self._plan(rows, epochs)
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = self.update.optimiser(parameters, self.lr) or kind(
@@ -200,6 +204,13 @@ class TaskTrainer:
         if best:
             assign(parameters, best)
         return history
+
+    def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
+        epochs = max(EPOCHS, math.ceil(self.method.least_steps / steps_per_epoch))
+        # Not any: a few old rows that are replayed do not make a task one of maps.
+        if 2 * sum(bool(map_targets(self.backbone, row)) for row in rows) > len(rows):
+            return max(epochs, min(MOST_MAP_EPOCHS, math.ceil(MAP_STEPS / steps_per_epoch)))
+        return epochs
 
     def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:
         for (_, rate), loss in zip(unread, torch.stack([loss for loss, _ in unread]).tolist(), strict=True):

@@ -236,3 +236,11 @@ def test_a_task_of_maps_trains_the_upper_layers_and_is_validated_by_its_own_loss
     loss = summed_loss(backbone, decoys, lambda *given: answer_loss(*given, looking=1.0))
     assert entry.validation_losses[-1] == pytest.approx(loss / sum(len(row.targets) for row in decoys), rel=1e-3)
     assert entry.validation_losses[-1] < entry.losses[0]
+
+
+@pytest.mark.parametrize(("least", "others", "steps"), [(192, 0, 15), (5, 0, 5), (192, 2, 3)])
+def test_a_task_that_is_mostly_maps_gets_more_epochs(tmp_path, monkeypatch, least, others, steps):
+    monkeypatch.setattr("parsp_mm.training.loop.MAP_STEPS", least)
+    learner = Learner(*parts(), method="lora")
+    learner.learn(Task("boxes", boxed(tmp_path) + [Example(f"how many {at}", "7") for at in range(others)]))
+    assert len(learner._course.record.tasks[0].losses) == steps
