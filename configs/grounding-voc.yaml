@@ -1,4 +1,4 @@
-# As grounding-small, on photographs: Pascal VOC's objects that are alone of their class. 25-42% is for validation.
+# As grounding-small, on photographs: Pascal VOC's objects that are alone of their class. 25-50% is for validation.
 extends: grounding-small
 tasks:
   - name: objects
