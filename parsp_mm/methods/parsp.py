@@ -23,18 +23,9 @@ from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, Release
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
 from parsp_mm.protection.neighbours import neighbours
-from parsp_mm.protection.region import (
-    Region,
-    attributed_region,
-    looking_heads,
-    matching_gains,
-    matching_heads,
-    random_region,
-    region_size,
-    region_slices,
-    writes_maps,
-)
+from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
+from parsp_mm.protection.taught_heads import looking_heads, matching_gains, taught_region, writes_maps
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
 
@@ -304,12 +295,7 @@ class Parsp(Method):
             return random_region(lesson.adapter, self.sparsity or SPARSITY, lesson.seed)
         rows = sample(lesson.rows, self.calibration_rows, lesson.seed)
         backbone, sparsity = lesson.adapter, self.sparsity or SPARSITY
-        looking: Region = {}
-        for taught in (looking_heads, matching_heads) if lesson.is_guided else ():
-            wider = looking | {block.key: heads for block, heads in taught(backbone).items()}
-            if region_size(backbone, wider) / backbone.size > sparsity / 2:
-                break
-            looking = wider
+        looking = taught_region(backbone, sparsity / 2) if lesson.is_guided else {}
         taken = region_size(backbone, looking) / backbone.size
         floor = min(block.layer for block in looking_heads(backbone)) if looking and writes_maps(backbone) else 0
         # The layers below the floor run only once. It gives way where the region would be cramped above it.

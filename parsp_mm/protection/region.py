@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from parsp_mm.console import notice, progress
-from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Block, Slice
@@ -24,11 +23,6 @@ Ranker = Callable[[Block, int], list[int]]
 # The screen misplaces only units near the cut; this many on either side of it are scored exactly.
 RESCORED_SHARE = 0.05
 RESCORED_AT_LEAST = 8
-LOOKING_DEPTHS = (0.4, 0.54, 0.67)
-# A map's digit needs only its own token, which the upper layers can fetch and judge.
-MAPPING_DEPTHS = (0.67, 0.74, 0.8)
-# Matching is a new skill for a head's queries and keys. At the rate that suits the other weights, they do not gain it.
-MATCHING_GAIN = 25.0
 # A region in the lowest layers fills about half of them, which leaves attribution a choice of units.
 ROOM = 1.8
 
@@ -39,37 +33,6 @@ def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
 
 def region_size(backbone: Backbone, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
-
-
-def writes_maps(backbone: Backbone) -> bool:
-    return isinstance(getattr(backbone, "grounding", None), CoverageMap)
-
-
-def looking_heads(backbone: Backbone) -> dict[Block, list[int]]:
-    """Those that are taught where to look: in a few layers, a group that has its keys to itself."""
-    blocks = [block for block in backbone.blocks if block.kind == "attention" and block.feeds]
-    depths = MAPPING_DEPTHS if writes_maps(backbone) else LOOKING_DEPTHS
-    chosen = [blocks[int(depth * len(blocks))] for depth in depths] if blocks else []
-    return {block: list(range(max(map(block.group_size, block.feeds)))) for block in chosen}
-
-
-def matching_heads(backbone: Backbone) -> dict[Block, list[int]]:
-    """Those that are taught what a phrase names: a group just above the lowest that fetch a map's tokens."""
-    if not (writes_maps(backbone) and (looking := looking_heads(backbone))):
-        return {}
-    lowest, heads = next(iter(looking.items()))
-    above = [block for block in backbone.blocks if block.kind == "attention" and block.layer > lowest.layer]
-    return {block: list(range(block.units))[-len(heads) :] for block in above[:1] if block not in looking}
-
-
-def matching_gains(backbone: Backbone) -> dict[str, Tensor]:
-    """By matrix, how much faster each of its rows learns."""
-    gains: dict[str, Tensor] = {}
-    for block, heads in matching_heads(backbone).items():
-        for feed in block.feeds[:2]:
-            rows = feed.rows[[head // block.group_size(feed) for head in heads]]
-            gains.setdefault(feed.matrix.key, torch.ones(feed.matrix.rows))[rows] = MATCHING_GAIN
-    return gains
 
 
 def attributed_region(

@@ -12,7 +12,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import log_chances
-from parsp_mm.protection.region import looking_heads, matching_heads
+from parsp_mm.protection.taught_heads import looking_heads, matching_heads
 from parsp_mm.training.maps import bell, digit_tokens, map_losses, map_targets
 from parsp_mm.training.matching import matching_loss
 

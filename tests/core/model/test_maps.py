@@ -17,7 +17,9 @@ from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.model.loading import bind
 from parsp_mm.model.losses import summed_loss
 from parsp_mm.model.wording import keep_wording, wording_of
-from parsp_mm.protection.region import looking_heads, matching_gains, matching_heads
+from parsp_mm.protection.layers import NullSpaceLayer
+from parsp_mm.protection.region import region_size
+from parsp_mm.protection.taught_heads import looking_heads, matching_gains, matching_heads, taught_region
 from parsp_mm.training.looking import graded_losses, watch
 from parsp_mm.training.loop import answer_loss
 from parsp_mm.training.maps import digit_tokens, map_losses, map_targets, with_decoy
@@ -213,6 +215,26 @@ def test_only_the_matching_heads_queries_and_keys_learn_faster():
     assert set(gains) == {queries.matrix.key, keys.matrix.key}
     assert (gains[queries.matrix.key] > 1).nonzero().flatten().tolist() == queries.rows[heads].flatten().tolist()
     assert (gains[keys.matrix.key] > 1).nonzero().flatten().tolist() == keys.rows[-1].tolist()
+
+
+def test_a_gained_change_is_stored_as_it_was_trained_and_stays_in_the_null_space():
+    backbone, generator = deep(), torch.Generator().manual_seed(0)
+    ((block, heads),) = matching_heads(backbone).items()
+    part = block.slices(heads)[0]
+    basis = torch.linalg.qr(torch.randn(part.shape[1], 3, generator=generator)).Q
+    layer = NullSpaceLayer(part, basis, matching_gains(backbone)[part.matrix.key])
+    free = layer.free.data.normal_(generator=generator)
+    expected = 25 * (free - free @ basis @ basis.T)
+    torch.testing.assert_close(layer.added(torch.eye(part.shape[1])).T, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(layer.delta().values, expected, atol=1e-4, rtol=0)
+
+
+def test_where_room_is_short_the_matching_heads_give_way_first():
+    backbone = deep()
+    looking = {block.key: heads for block, heads in looking_heads(backbone).items()}
+    share = region_size(backbone, looking) / backbone.size
+    assert [taught_region(backbone, share * times) for times in (0.9, 1.1)] == [{}, looking]
+    assert taught_region(backbone, 1).keys() - looking.keys() == {block.key for block in matching_heads(backbone)}
 
 
 def test_the_shuffled_control_gives_each_row_another_picture_and_keeps_its_place(tmp_path, monkeypatch, request):
