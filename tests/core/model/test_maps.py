@@ -144,14 +144,14 @@ def test_the_loss_is_that_of_the_true_coverage_and_not_of_the_decoy(tmp_path):
     assert found.tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def test_where_a_cell_is_covered_in_two_of_three_rows_the_likeliest_digit_is_between():
+def test_where_a_cell_is_covered_in_two_of_three_rows_the_likeliest_digit_is_seven():
     logits = torch.zeros(10, requires_grad=True)
     optimiser = torch.optim.Adam([logits], 0.1)
     for _ in range(200):
         optimiser.zero_grad()
         map_losses(logits.log_softmax(0).expand(3, 1, -1), torch.tensor([[0.0], [1], [1]])).sum().backward()
         optimiser.step()
-    assert 5 <= int(logits.argmax()) <= 8
+    assert int(logits.argmax()) == 7
 
 
 def test_the_heads_are_taught_each_digits_own_token(tmp_path):
