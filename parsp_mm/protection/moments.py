@@ -20,7 +20,7 @@ from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.labels import averaging, contested
+from parsp_mm.protection.labels import averaging, contested, steps_of
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.updates import seeded
 
@@ -168,6 +168,12 @@ class Moments(Memory):
 
     def stored_bytes(self, widths: Collection[int]) -> int:
         return sum(4 * width**2 for width in widths)
+
+    def added_bytes(self, widths: Collection[int], rows: Sequence[Encoded]) -> int:
+        """About what a task of these rows adds to that: its sketches, and its labels' means."""
+        rows = sample(list(dict.fromkeys(rows)), self.rows, 0)
+        steps, _ = averaging(rows, [(index, at) for index, row in enumerate(rows) for at in steps_of(row)])
+        return sum(widths) * (4 * SKETCHES + 2 * len(steps))
 
     def directions(
         self,

@@ -87,7 +87,7 @@ def select(
 ) -> Region:
     """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest.
 
-    No layer below the floor is taken. A `depth_cost` finds a floor of its own. With `lowest`, scores choose no layer.
+    No layer below the floor is taken. A `depth_cost` finds a floor of its own. `lowest` overrules scores and floor.
     """
     budget = int(sparsity * backbone.size)
     share = min(1.0, budget / sum(block.size for block in backbone.blocks))

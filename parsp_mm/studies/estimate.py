@@ -67,7 +67,7 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     if writes_anchor:
         sizes.append((ROWS_PER_PASS * ANCHOR_TOKENS, 1))
     most = max(sum(row.length for row in rows) for rows in tasks)
-    stored, traced = _remembering(skeleton, memory, most, writes_anchor=writes_anchor)
+    stored, traced = _remembering(skeleton, memory, tasks, most, writes_anchor=writes_anchor)
     frozen_states = min(MOST_BYTES, most * hidden * size) * (trained_layers < layers)
     # The new memory is built beside the old one.
     passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + frozen_states + traced
@@ -82,13 +82,16 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     return [round(amount / 2**30, 2) for amount in amounts]
 
 
-def _remembering(skeleton: Backbone, memory: Memory | None, tokens: int, *, writes_anchor: bool) -> tuple[int, int]:
-    """The memory's bytes, and those that are traced to remember a task of that many tokens."""
+def _remembering(
+    skeleton: Backbone, memory: Memory | None, tasks: Sequence[Sequence[Encoded]], tokens: int, *, writes_anchor: bool
+) -> tuple[int, int]:
+    """The memory's bytes after these tasks, and those that are traced to remember a task of that many tokens."""
     if isinstance(memory, Moments):
         channels = [len(block.columns_of(units_of(block))) for block in upper_blocks(skeleton, memory.layer_share)]
         of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
         positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
-        return memory.stored_bytes(channels), positions * sum(channels) * FLOAT
+        added = sum(memory.added_bytes(channels, rows) for rows in tasks)
+        return memory.stored_bytes(channels) + added, positions * sum(channels) * FLOAT
     if memory is None:
         return 0, 0
     widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()

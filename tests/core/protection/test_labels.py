@@ -39,6 +39,13 @@ def test_each_later_token_of_a_label_is_remembered_by_the_mean_of_its_rows():
     torch.testing.assert_close(means, naive, atol=1e-3, rtol=0)
 
 
+def test_the_growth_that_is_foretold_is_what_a_task_adds():
+    rows = rows_of((10, 11, 2), 4) + rows_of((10, 12, 13), 5) + rows_of((14, 15), 2) + rows_of((16, 2), 1) * 9
+    memory = Moments(rows=99, positions=None, layer_share=0.3)
+    tensors = memory.remember(tiny.adapter(), rows, 0).tensors
+    assert memory.added_bytes([80], rows) == tensors["2.mlp_out.sketch"].nbytes + tensors["2.mlp_out.means"].nbytes
+
+
 def test_no_mean_is_kept_of_prose_of_a_rare_answer_or_of_copies():
     rows = rows_of((10,) * 17) + rows_of((11, 2), 2) + rows_of((11, 3), 2) + rows_of((12, 2), 1) * 9
     steps, means = remembered(tiny.adapter(), rows)
