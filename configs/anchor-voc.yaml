@@ -1,4 +1,4 @@
-# The cognitive-anchor study at the defaults, with Pascal VOC's objects to ground. anchor-rates chose the baselines' rates.
+# The cognitive-anchor study at the defaults, with the objects of Pascal VOC to ground.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 zero_shot: false
 
@@ -28,6 +28,6 @@ tasks:
 grid:
   methods:
     - parsp
-    - {label: lora, name: lora, lr: 3e-3}
+    - {label: lora, name: lora, lr: 2e-3}
     - {label: full, name: full, lr: 1e-4}
     - {label: mask-only, null_space: false}

@@ -36,13 +36,20 @@ def matching_heads(backbone: Backbone) -> dict[Block, list[int]]:
     return {block: list(range(block.units))[-len(heads) :] for block in above[:1] if block not in looking}
 
 
+def matching_rows(block: Block, heads: list[int]) -> list[tuple[str, Tensor]]:
+    """For those heads' queries and then their keys: the matrix, and its rows."""
+    return [
+        (feed.matrix.key, feed.rows[[head // block.group_size(feed) for head in heads]].flatten())
+        for feed in block.feeds[:2]
+    ]
+
+
 def matching_gains(backbone: Backbone) -> dict[str, Tensor]:
     """By matrix, how much faster each of its rows learns."""
     gains: dict[str, Tensor] = {}
     for block, heads in matching_heads(backbone).items():
-        for feed in block.feeds[:2]:
-            rows = feed.rows[[head // block.group_size(feed) for head in heads]]
-            gains.setdefault(feed.matrix.key, torch.ones(feed.matrix.rows))[rows] = MATCHING_GAIN
+        for feed, (key, rows) in zip(block.feeds, matching_rows(block, heads), strict=False):
+            gains.setdefault(key, torch.ones(feed.matrix.rows))[rows] = MATCHING_GAIN
     return gains
 
 

@@ -23,6 +23,7 @@ from parsp_mm.protection.damped import DampedUpdate
 from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.moments import Moments
+from parsp_mm.protection.trimming import trim_matching
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, versions
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
@@ -38,6 +39,7 @@ from parsp_mm.training.mislabelled import mislabelled
 from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
+ROWS_FOR_TRIMMING = 256
 NOTABLE_ROUNDING = 0.1
 
 
@@ -136,6 +138,9 @@ class Session:
         self.history = trainer.train(self.parameters, self._as_trained(rows), validation)
         if is_restrained:
             self.update.restrain()
+        if not (task.epochs or settings.epochs):
+            boxed = [row for row in rows if row.focus]
+            trim_matching(self.backbone, self.update, sample(boxed, ROWS_FOR_TRIMMING, course.seed(task, "trimming")))
 
     def hand_over(self) -> None:
         """To a trainer of the user's."""

@@ -20,6 +20,8 @@ from parsp_mm.model.wording import keep_wording, wording_of
 from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.region import region_size
 from parsp_mm.protection.taught_heads import looking_heads, matching_gains, matching_heads, taught_region
+from parsp_mm.protection.trimming import RIDGES, trim_matching
+from parsp_mm.protection.updates import ConstrainedUpdate
 from parsp_mm.training.looking import graded_losses, watch
 from parsp_mm.training.loop import answer_loss
 from parsp_mm.training.maps import digit_tokens, map_losses, map_targets, with_decoy
@@ -227,6 +229,48 @@ def test_a_gained_change_is_stored_as_it_was_trained_and_stays_in_the_null_space
     expected = 25 * (free - free @ basis @ basis.T)
     torch.testing.assert_close(layer.added(torch.eye(part.shape[1])).T, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(layer.delta().values, expected, atol=1e-4, rtol=0)
+
+
+def test_trimming_is_a_ridge_regression_on_the_pictures_and_the_phrases(tmp_path):
+    backbone, generator = deep(), torch.Generator().manual_seed(0)
+    (block,) = matching_heads(backbone)
+    rows, seen = [backbone.encode(one) for one in boxed(tmp_path)], []
+    with block.feeds[0].matrix.module.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
+        for row in rows:
+            with torch.no_grad(), backbone.batch([row], plain=True) as batch:
+                backbone.logits(batch.inputs, batch.answer_positions)
+    units = [(one / one.norm(dim=1, keepdim=True), row.media[0]) for one, row in zip(seen, rows, strict=True)]
+    pictures = torch.cat([one[list(span.places)] for one, span in units]) / math.sqrt(2 * 36)
+    phrases = torch.cat([one[: span.start] for one, span in units]) / math.sqrt(2)
+    width, gains = pictures.shape[1], matching_gains(backbone)
+    basis = torch.linalg.qr(torch.randn(width, 3, generator=generator)).Q
+    parts = block.slices(list(range(block.units)))[:2]
+    layers = [NullSpaceLayer(part, basis, gains[part.matrix.key]) for part in parts]
+    for layer in layers:
+        layer.free.data.normal_(generator=generator)
+    before = [layer.delta().values for layer in layers]
+
+    trim_matching(backbone, ConstrainedUpdate(layers), rows)
+    for layer, change, inputs, ridge in zip(layers, before, (pictures, phrases), RIDGES, strict=True):
+        free, is_matching = inputs - inputs @ basis @ basis.T, gains[layer.key] > 1
+        wanted = torch.cat([inputs @ change.T, torch.zeros(width, len(change))])
+        fitted = torch.linalg.lstsq(torch.cat([free, math.sqrt(ridge / width) * torch.eye(width)]), wanted).solution.T
+        assert not torch.allclose(fitted, change, atol=0.1)
+        expected = torch.where(is_matching[:, None], fitted, change)
+        torch.testing.assert_close(layer.delta().values, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "null_space", "is_trimmed"), [(None, True, True), (1, True, False), (None, False, False)]
+)
+def test_a_task_is_trimmed_unless_it_sets_epochs_or_nothing_is_protected(
+    tmp_path, monkeypatch, capsys, epochs, null_space, is_trimmed
+):
+    monkeypatch.setattr("parsp_mm.training.loop.MAP_STEPS", 1)
+    method = {"sparsity": 0.15, "rank": 8, "null_space": null_space}
+    learner = Learner(*parts(layers=30), method=method)
+    learner.learn(Task("boxes", boxed(tmp_path), epochs=epochs))
+    assert ("is trimmed" in capsys.readouterr().err) == is_trimmed
 
 
 def test_where_room_is_short_the_matching_heads_give_way_first():
