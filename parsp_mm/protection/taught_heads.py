@@ -5,7 +5,7 @@ from torch import Tensor
 
 from parsp_mm.data.media.coverage import CoverageMap
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.blocks import Block
+from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.protection.region import Region, region_size
 
 LOOKING_DEPTHS = (0.4, 0.54, 0.67)
@@ -36,10 +36,10 @@ def matching_heads(backbone: Backbone) -> dict[Block, list[int]]:
     return {block: list(range(block.units))[-len(heads) :] for block in above[:1] if block not in looking}
 
 
-def matching_rows(block: Block, heads: list[int]) -> list[tuple[str, Tensor]]:
+def matching_rows(block: Block, heads: list[int]) -> list[tuple[Matrix, Tensor]]:
     """For those heads' queries and then their keys: the matrix, and its rows."""
     return [
-        (feed.matrix.key, feed.rows[[head // block.group_size(feed) for head in heads]].flatten())
+        (feed.matrix, feed.rows[[head // block.group_size(feed) for head in heads]].flatten())
         for feed in block.feeds[:2]
     ]
 
@@ -48,8 +48,8 @@ def matching_gains(backbone: Backbone) -> dict[str, Tensor]:
     """By matrix, how much faster each of its rows learns."""
     gains: dict[str, Tensor] = {}
     for block, heads in matching_heads(backbone).items():
-        for feed, (key, rows) in zip(block.feeds, matching_rows(block, heads), strict=False):
-            gains.setdefault(key, torch.ones(feed.matrix.rows))[rows] = MATCHING_GAIN
+        for matrix, rows in matching_rows(block, heads):
+            gains.setdefault(matrix.key, torch.ones(matrix.rows))[rows] = MATCHING_GAIN
     return gains
 
 

@@ -35,8 +35,8 @@ def trim_matching(backbone: Backbone, update: Update, rows: Sequence[Encoded]) -
     notice("  The matching heads' change is trimmed, to spare old answers. Set epochs to keep all of it.")
     for block, heads in matching_heads(backbone).items():
         moments = _moments(backbone, block.feeds[0].matrix.module, rows)
-        for (key, own), moment, ridge in zip(matching_rows(block, heads), moments, RIDGES, strict=True):
-            if layer := layers.get(key):
+        for (matrix, own), moment, ridge in zip(matching_rows(block, heads), moments, RIDGES, strict=True):
+            if layer := layers.get(matrix.key):
                 moment = project_off(project_off(moment.to(layer.free.device), layer.basis).T, layer.basis).double()
                 ridged = moment + ridge / len(moment) * torch.eye(len(moment), device=moment.device)
                 is_own = torch.isin(layer.index, own.to(layer.index.device))
