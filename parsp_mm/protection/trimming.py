@@ -33,8 +33,10 @@ def trim_matching(backbone: Backbone, update: Update, rows: Sequence[Encoded]) -
     if not (layers and rows):
         return
     notice("  The matching heads' change is trimmed, to spare old answers. Set epochs to keep all of it.")
+    # A map is half of its row, and comes after all that is read here.
+    prompts = [row.up_to(1) for row in rows]
     for block, heads in matching_heads(backbone).items():
-        moments = _moments(backbone, block.feeds[0].matrix.module, rows)
+        moments = _moments(backbone, block.feeds[0].matrix.module, prompts)
         for (matrix, own), moment, ridge in zip(matching_rows(block, heads), moments, RIDGES, strict=True):
             if layer := layers.get(matrix.key):
                 moment = project_off(project_off(moment.to(layer.free.device), layer.basis).T, layer.basis).double()
