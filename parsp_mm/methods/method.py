@@ -49,6 +49,8 @@ class Lesson:
     """Of the documents among the rows, which will be trained on their own too."""
     is_guided: bool = False
     """Whether some heads will be taught where to look."""
+    is_prose: bool = False
+    """Whether the rows are documents, or have long answers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +99,10 @@ class Method(ABC):
     def frozen_layers(self, backbone: Backbone) -> int:
         """How many of the lowest layers it neither reads nor changes."""
         return 0
+
+    def judging_layer(self, backbone: Backbone) -> int:
+        """The layer whose input shows wrong labels, or 0 for no such check."""
+        return self.frozen_layers(backbone)
 
     @property
     def least_steps(self) -> int:

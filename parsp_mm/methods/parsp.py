@@ -30,6 +30,7 @@ from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Upda
 from parsp_mm.registry import register_method
 
 PROJECTIONS = ("auto", "damped", "hard")
+BREADTHS = ("auto", "narrow", "wide")
 MEDIA_LAYERS = ("auto", "attributed", "lowest")
 HARD_KEYS = (
     *("sparsity", "mask", "neurons", "attribution", "depth_cost", "answer_positions", "null_space"),
@@ -41,6 +42,8 @@ SPARSITY = 0.05
 STEP = 0.05
 LEAST_STEPS = 24
 SMALL_ROWS, SMALL_TARGETS = 64, 1024
+# Fewer rows can only be learned by heart, which the narrow region does well.
+FEWEST_WIDE_ROWS = 16
 LONG_ANSWER, RICHEST = 64, 4.0
 # The share of the stiffness that holds a correction back.
 CORRECTING = 0.3
@@ -57,10 +60,14 @@ class Parsp(Method):
 
     projection: Literal["auto", "damped", "hard"] = "auto"
     """`damped` or `hard`. `auto` is damped for a text model, unless a key of the hard projection is set."""
+    breadth: Literal["auto", "narrow", "wide"] = "auto"
+    """`narrow` trains the upper layers' FFNs. `wide` trains attention too, in at least half of the layers, which learns
+    more and takes longer. `auto` is wide, except for corrections, documents, long answers and under 16 rows.
+    """
     layer_share: float = 0.33
-    """The share of the layers, from the top, that the damped projection trains."""
+    """The share of the layers, from the top, in the narrow region."""
     directions: int = 128
-    """How many directions of each layer's neurons a task may learn in."""
+    """How many directions of each matrix's inputs a task may learn in."""
     stiffness: float = 100.0
     """The price of a change on what is remembered. Raise it to keep more, and lower it to learn more."""
     margin: float = 8.0
@@ -117,7 +124,16 @@ class Parsp(Method):
     # 3e-5 at 7-8B, the top of the paper's range.
     reference_lr = 1e-3
     lr_exponent = 0.85
-    fixed_keys = ("projection", "layer_share", "experts", "null_space", "protect_anchors", "memory", "source")
+    fixed_keys = (
+        "projection",
+        "breadth",
+        "layer_share",
+        "experts",
+        "null_space",
+        "protect_anchors",
+        "memory",
+        "source",
+    )
     takes_quantised = takes_sharded = takes_encoders = True
 
     def __post_init__(self) -> None:
@@ -127,6 +143,7 @@ class Parsp(Method):
             object.__setattr__(self, "neurons", {str(at): list(map(int, own)) for at, own in self.neurons.items()})
         require_positive(self, "calibration_rows", "answer_positions", "memory_rows", "memory_positions", "rank")
         require(self.projection in PROJECTIONS, unknown("projection", self.projection, PROJECTIONS))
+        require(self.breadth in BREADTHS, unknown("breadth", self.breadth, BREADTHS))
         require(self.media_layers in MEDIA_LAYERS, unknown("media_layers", self.media_layers, MEDIA_LAYERS))
         require(not (self.depth_cost and self.media_layers == "lowest"), "depth_cost needs media_layers: attributed")
         if self.projection == "damped" and self._hard_keys:
@@ -182,7 +199,19 @@ class Parsp(Method):
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
 
     def frozen_layers(self, backbone: Backbone) -> int:
+        return self._widest(backbone)[0].layer * self._is_damped
+
+    def judging_layer(self, backbone: Backbone) -> int:
         return upper_blocks(backbone, self.layer_share)[0].layer * self._is_damped
+
+    def _widest(self, backbone: Backbone) -> list[Block]:
+        return upper_blocks(backbone, self.layer_share, wide=self.breadth != "narrow")
+
+    def _trains_wide(self, lesson: Lesson) -> bool:
+        """Corrections and prose are not restrained, so they keep to where a change reaches least far."""
+        if self.breadth != "auto":
+            return self.breadth == "wide"
+        return len(set(lesson.rows)) >= FEWEST_WIDE_ROWS and not (lesson.corrects or lesson.is_prose)
 
     @property
     def protects_anchors(self) -> bool:
@@ -193,12 +222,17 @@ class Parsp(Method):
 
     def trained_weights(self, backbone: Backbone) -> int:
         if self._is_damped:
-            return self.directions * sum(block.output.rows for block in upper_blocks(backbone, self.layer_share))
+            return self.directions * sum(block.output.rows for block in self._widest(backbone))
         return round((self.sparsity or SPARSITY) * backbone.size)
 
     def new_memory(self) -> Memory | None:
         if self._is_damped:
-            return Moments(rows=self.memory_rows, positions=self.memory_positions, layer_share=self.layer_share)
+            return Moments(
+                rows=self.memory_rows,
+                positions=self.memory_positions,
+                layer_share=self.layer_share,
+                is_wide=self.breadth != "narrow",
+            )
         if not self.null_space:
             return None
         keep = self.kept_rank or 2 * self.rank
@@ -237,7 +271,8 @@ class Parsp(Method):
         return update
 
     def _damped(self, lesson: Lesson, memory: Moments) -> Update:
-        backbone, blocks = lesson.adapter, upper_blocks(lesson.adapter, self.layer_share)
+        backbone = lesson.adapter
+        blocks = upper_blocks(backbone, self.layer_share, wide=self._trains_wide(lesson))
 
         # The loss is a mean over tokens, so in a long answer each would otherwise be worth too little to be learned.
         richness = min(RICHEST, max(1.0, fmean(len(row.targets) for row in lesson.rows) / LONG_ANSWER))
@@ -256,7 +291,8 @@ class Parsp(Method):
         else:
             update = DampedUpdate(layers, memory, stiffness, self.max_disturbance, self._allowed(lesson, memory))
         update.region = {block.key: units_of(block) for block in blocks}
-        notice(f"  region: what the neurons of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
+        units = "heads and neurons" if any(block.kind == "attention" for block in blocks) else "neurons"
+        notice(f"  region: what the {units} of layers {blocks[0].layer + 1} to {blocks[-1].layer + 1} write")
         return update
 
     def _directions(

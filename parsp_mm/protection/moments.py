@@ -1,4 +1,4 @@
-"""The damped projection's memory: for each upper layer, the weighted second moment of what its neurons did."""
+"""The damped projection's memory: for each upper layer, the weighted second moment of what its units did."""
 
 import math
 import random
@@ -27,6 +27,8 @@ from parsp_mm.protection.updates import seeded
 # A moment is square in its width.
 MOST_CHANNELS = 4096
 SKETCHES = 8
+# The least share of the layers in a wide region.
+WIDE_SHARE = 0.5
 
 ENERGY = {"deciding": 3.0, "answer": 2.0, "prompt": 0.5, "shared": 2.0}
 """Of one task, by kind of position: where answers part ways, the rest of them, prompts, and their common start."""
@@ -40,10 +42,11 @@ RIDGE = 0.15
 UNDOING_WEIGHT, UNDOING_RANK = 4.0, 32
 
 
-def upper_blocks(backbone: Backbone, share: float) -> list[Block]:
-    """The FFN of each upper layer, or its attention where it offers no neurons."""
+def upper_blocks(backbone: Backbone, share: float, *, wide: bool = False) -> list[Block]:
+    """The FFN of each upper layer, or its attention where it offers no neurons. A wide region has both."""
     layouts = [layout for layout in backbone.layouts if layout.blocks]
-    return [layout.blocks[-1] for layout in layouts[-max(1, round(share * len(layouts))) :]]
+    upper = layouts[-max(1, round(max(share, WIDE_SHARE * wide) * len(layouts))) :]
+    return [block for layout in upper for block in (layout.blocks if wide else layout.blocks[-1:])]
 
 
 def units_of(block: Block) -> list[int]:
@@ -140,8 +143,13 @@ class Moments(Memory):
     """
 
     layer_share: float
+    is_wide: bool = False
+    """Whether a later task may train the wide region. Every task is then remembered in all of it."""
     is_general: bool = False
     """Whether the rows to remember stand for all that the base model can do."""
+
+    def blocks(self, backbone: Backbone) -> list[Block]:
+        return upper_blocks(backbone, self.layer_share, wide=self.is_wide)
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
@@ -149,7 +157,7 @@ class Moments(Memory):
         positions = self.positions and self.positions * (8 if self.is_general else 1)
         # A row that is repeated needs no more protection than any other.
         rows = sample(list(dict.fromkeys(rows)), self.rows, seed)
-        seen = observe(backbone, ranks.share_of_layers(upper_blocks(backbone, self.layer_share)), rows, positions, seed)
+        seen = observe(backbone, ranks.share_of_layers(self.blocks(backbone)), rows, positions, seed)
         for block, activity in seen.items():
             source, keys = block.output.source, activity.weighted(energy)
             answers = activity.weighted({kind: energy[kind] for kind in ("deciding", "answer")})

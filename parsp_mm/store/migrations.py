@@ -64,6 +64,10 @@ RATES = {
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 4:
         _make_explicit(stored)
+    for place in (stored["setup"], *stored["tasks"]):
+        # Its memory has nothing of the wide region.
+        if place["method"].get("projection") == "damped":
+            place["method"] = {"breadth": "narrow"} | place["method"]
     return stored
 
 

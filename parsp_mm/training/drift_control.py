@@ -23,10 +23,14 @@ BUDGET_STEPS = 16
 MOST_ROWS, MOST_TARGETS = 256, 4096
 
 
+def is_prose(task: Task, rows: Sequence[Encoded]) -> bool:
+    is_long = fmean(len(row.targets) for row in rows) > LONG_ANSWER
+    return is_long or any(row.is_document for row in task.rows("train"))
+
+
 def can_be_restrained(task: Task, rows: Sequence[Encoded]) -> bool:
     """A document is there to be learned by heart, and long answers are made of the same text as general ones."""
-    is_long = fmean(len(row.targets) for row in rows) > LONG_ANSWER
-    return not (task.epochs or is_long or any(row.is_document for row in task.rows("train")))
+    return not (task.epochs or is_prose(task, rows))
 
 
 def is_small(rows: Sequence[Encoded]) -> bool:

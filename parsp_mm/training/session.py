@@ -31,7 +31,7 @@ from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import given_and_wanted, is_in_doubt, overruled, why_not_learned
 from parsp_mm.training.course import Course
-from parsp_mm.training.drift_control import can_be_restrained, is_small, share_within_budget, to_take_back
+from parsp_mm.training.drift_control import can_be_restrained, is_prose, is_small, share_within_budget, to_take_back
 from parsp_mm.training.frozen_layers import FrozenLayers
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.maps import with_decoy
@@ -203,9 +203,9 @@ class Session:
             return given_and_wanted(self.backbone, self.task)
 
     def _trusted_rows(self) -> list[Encoded]:
-        """A correction is meant to go against the grain, and only frozen layers judge every task alike."""
+        """A correction is meant to go against the grain."""
         rows, examples = self.course.encode(self.task, "train"), self.task.rows("train")
-        layer = self.course.method.frozen_layers(self.backbone)
+        layer = self.course.method.judging_layer(self.backbone)
         if not layer or self.task.corrects or len(rows) != len(examples):
             return rows
         wrong = mislabelled(self.backbone, layer, rows)
@@ -231,6 +231,7 @@ class Session:
             ),
             kept_apart=course.kept_apart(),
             corrects=self.task.corrects,
+            is_prose=is_prose(self.task, course.encode(self.task, "train")),
             sentences=list(chain(*self._sentences.values())),
             is_guided=bool(course.record.setup.training["looking_weight"])
             and any(row.focus for row in course.encode(self.task, "train")),
