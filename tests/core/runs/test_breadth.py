@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from torch.nn.functional import normalize
@@ -59,13 +60,16 @@ def test_the_heads_of_a_narrow_task_are_remembered_too():
     torch.testing.assert_close(memory.tensors["1.attn_out.moment"], naive, atol=1e-4, rtol=1e-3)
 
 
-def test_a_run_of_both_breadths_passes_the_audit(model_folder, tmp_path, no_figures):
+def test_a_run_of_both_breadths_passes_the_audit_and_exports_as_an_adapter(model_folder, tmp_path, no_figures):
     learner = Learner.from_pretrained(model_folder)
     learner.learn(Task("few", rows(4)))
     learner.learn(Task("labels", rows()))
     assert [list(task.region) for task in learner._course.record.tasks] == [NARROW, WIDE]
-    learner.save(tmp_path)
-    assert audit_run(tmp_path).failures == []
+    learner.save(tmp_path / "run")
+    assert audit_run(tmp_path / "run").failures == []
+    learner.export(tmp_path / "adapter", lora=True, rank=64)
+    served, tokens = peft.PeftModel.from_pretrained(tiny.model(), tmp_path / "adapter"), torch.tensor([[5, 80, 91]])
+    torch.testing.assert_close(served(tokens).logits, learner.model(tokens).logits, atol=1e-3, rtol=1e-3)
 
 
 def test_a_run_that_recorded_no_breadth_goes_on_narrow(model_folder, tmp_path, no_figures):

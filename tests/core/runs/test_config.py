@@ -159,5 +159,5 @@ def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape, an
         table = dry_run(plan_runs(str(config), [f"model={shape}", f"anchors={anchors}", f"method={method}"]), None)
         return table.rows[0][table.columns.index("subspaces")]
 
-    # About 11,000 positions of 4,096 neurons, in place of a small task's.
-    assert subspaces(True) - subspaces(False) == pytest.approx(11_000 * 4096 * 4 / 2**30, abs=0.02)
+    # About 11,000 positions of 4,096 neurons and as many channels of heads, in place of a small task's.
+    assert subspaces(True) - subspaces(False) == pytest.approx(11_000 * 8192 * 4 / 2**30, abs=0.02)

@@ -28,7 +28,7 @@ def test_an_adapter_gives_the_runs_logits_under_peft(family, tmp_path):
 
 
 def test_the_cut_errs_less_on_what_is_remembered_than_a_plain_one():
-    learner = tiny.learner(method={"max_disturbance": 1})
+    learner = tiny.learner(method={"max_disturbance": 1, "breadth": "narrow"})
     learner.learn(tiny.task("colours"))
     run, backbone = learner._course.run, learner._course.backbone
     (change,), cut = summed_changes(run, backbone).values(), cut_to_rank(run, backbone, 2)
