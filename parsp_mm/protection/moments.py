@@ -54,6 +54,11 @@ def units_of(block: Block) -> list[int]:
     return [unit * block.units // count for unit in range(count)]
 
 
+def offered_columns(blocks: Sequence[Block]) -> dict[str, Tensor]:
+    """Of each block's output matrix, by its key: those that are remembered and trained."""
+    return {block.output.key: block.columns_of(units_of(block)) for block in blocks}
+
+
 def kinds_of_positions(rows: Sequence[Encoded]) -> list[list[str]]:
     common = common_start(row.prompt[:-1] for row in rows) if len(rows) > 1 else 1
     begun = Counter(row.targets[:length] for row in rows for length in range(min(len(row.targets), 32) + 1))

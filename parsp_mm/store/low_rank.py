@@ -14,7 +14,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.experts import SideBySide
 from parsp_mm.model.weights import Weight, shape_of
 from parsp_mm.protection.deltas import Delta, from_tensors
-from parsp_mm.protection.moments import units_of
+from parsp_mm.protection.moments import offered_columns
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import update_file
 
@@ -56,7 +56,7 @@ def cut_to_rank(run: RunFolder, backbone: Backbone, rank: int | None) -> LowRank
     require(rank is None or 0 < rank <= 1024, f"the rank must be from 1 to 1024, not {rank}")
     changes = summed_changes(run, backbone)
     memory = run.tensors(run.record.memory) if run.record.memory and run.can_read(run.record.memory) else {}
-    columns = {block.output.key: block.columns_of(units_of(block)) for block in backbone.blocks}
+    columns = offered_columns(backbone.blocks)
     spectra = {}
     for key, change in changes.items():
         left, values, _ = torch.linalg.svd(_effect(change, key, memory, columns.get(key)), full_matrices=False)

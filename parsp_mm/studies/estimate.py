@@ -12,7 +12,7 @@ from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS, REQUESTS, pac
 from parsp_mm.model.packing import TokenTree
 from parsp_mm.protection import drift
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import ENERGY, Moments, units_of
+from parsp_mm.protection.moments import ENERGY, Moments, offered_columns
 from parsp_mm.protection.sources import POSITIONS_PER_FOLD
 from parsp_mm.section import Cell
 from parsp_mm.studies.config import Config
@@ -87,7 +87,7 @@ def _remembering(
 ) -> tuple[int, int]:
     """The memory's bytes after these tasks, and those that are traced to remember a task of that many tokens."""
     if isinstance(memory, Moments):
-        channels = [len(block.columns_of(units_of(block))) for block in memory.blocks(skeleton)]
+        channels = [len(columns) for columns in offered_columns(memory.blocks(skeleton)).values()]
         of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
         positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
         added = sum(memory.added_bytes(channels, rows) for rows in tasks)

@@ -16,7 +16,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.loading import DTYPES
 from parsp_mm.protection.deltas import Delta, from_tensors, merged
-from parsp_mm.protection.moments import Moments
+from parsp_mm.protection.moments import Moments, offered_columns
 from parsp_mm.protection.promises import share
 from parsp_mm.report.card import model_card
 from parsp_mm.scratch import Scratch
@@ -100,8 +100,8 @@ def _cost_of_rounding(course: Course, dtype: torch.dtype) -> str:
     # The memory of an earlier stage may be gone.
     memory = course.memory() if course.record.memory and course.run.can_read(course.record.memory) else None
     if isinstance(memory, Moments) and errors:
-        columns = {key: delta.columns for key, delta in from_tensors(course.run.tensors(update_file(1))).items()}
-        moved = memory.disturbance({key: Delta(values=errors[key][:, own]) for key, own in columns.items()})
+        columns = offered_columns(course.backbone.blocks)
+        moved = memory.disturbance({key: Delta(values=one[:, columns[key]]) for key, one in errors.items()})
         return f"{text}, and the error disturbs no task by more than {max(moved):.2g}."
     return f"{text}, but the error is in no null space." if NULL_SPACE in course.method.promises else f"{text}."
 
