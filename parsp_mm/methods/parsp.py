@@ -21,7 +21,7 @@ from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.encoders import encoder_region
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import Directions, Moments, observe, units_of, upper_blocks
+from parsp_mm.protection.moments import Directions, Moments, columns_of, observe, units_of, upper_blocks
 from parsp_mm.protection.neighbours import neighbours
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
@@ -74,6 +74,8 @@ class Parsp(Method):
     """The lead, in nats, that each token of a short answer is trained to have."""
     hold_labels: bool = True
     """Whether old labels that begin as a new one does are protected more, where the two part."""
+    hold_outputs: bool = True
+    """Whether a wide task pays more for writing in the directions that earlier answers feel most."""
     max_disturbance: float = 0.1
     """The bound that the audit checks."""
     allowance: float | None = 0.015
@@ -127,6 +129,7 @@ class Parsp(Method):
     fixed_keys = (
         "projection",
         "breadth",
+        "hold_outputs",
         "layer_share",
         "experts",
         "null_space",
@@ -232,6 +235,7 @@ class Parsp(Method):
                 positions=self.memory_positions,
                 layer_share=self.layer_share,
                 is_wide=self.breadth != "narrow",
+                holds_outputs=self.hold_outputs and self.breadth != "narrow",
             )
         if not self.null_space:
             return None
@@ -272,7 +276,8 @@ class Parsp(Method):
 
     def _damped(self, lesson: Lesson, memory: Moments) -> Update:
         backbone = lesson.adapter
-        blocks = upper_blocks(backbone, self.layer_share, wide=self._trains_wide(lesson))
+        is_wide = self._trains_wide(lesson)
+        blocks = upper_blocks(backbone, self.layer_share, wide=is_wide)
 
         # The loss is a mean over tokens, so in a long answer each would otherwise be worth too little to be learned.
         richness = min(RICHEST, max(1.0, fmean(len(row.targets) for row in lesson.rows) / LONG_ANSWER))
@@ -282,8 +287,15 @@ class Parsp(Method):
         entries = sum(block.output.rows * len(found[block.key][0].gains) for block in blocks)
         # So that the default rate is the same step on a model of any size.
         unit = STEP / (replace(self, lr=None).learning_rate(backbone) * math.sqrt(entries))
+        # A correction is meant to change what earlier answers depend on.
+        is_steered = is_wide and not lesson.corrects
         layers = [
-            DampedLayer(Slice(block.output, 1, block.columns_of(units_of(block))), *found[block.key], unit)
+            DampedLayer(
+                Slice(block.output, 1, columns_of(block)),
+                *found[block.key],
+                unit,
+                memory.steering(block.output.source) if is_steered else None,
+            )
             for block in blocks
         ]
         if lesson.corrects:

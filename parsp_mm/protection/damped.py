@@ -15,6 +15,7 @@ from parsp_mm.model.blocks import Slice
 from parsp_mm.protection.deltas import Delta, scaled
 from parsp_mm.protection.layers import ConstrainedLayer
 from parsp_mm.protection.moments import Directions, Moments
+from parsp_mm.protection.sensitivity import GAIN, Steering
 from parsp_mm.protection.updates import ConstrainedUpdate, summed
 
 MOMENTUM = 0.8
@@ -26,23 +27,29 @@ PRICE_STEP, PRICES = 0.05, 4000
 
 
 class DampedLayer(ConstrainedLayer):
-    """`delta = B V`. `V` is fixed, and scaled so that a step along any of it disturbs the old tasks about alike."""
+    """`delta = P B V`. Only `B` trains. The rest makes a step along any of it disturb the old tasks about alike."""
 
     vectors: Tensor
     old_shares: Tensor
+    held: Tensor
+    held_shares: Tensor
     start_left: Tensor
     read: Tensor
     """The vectors, and then those of the fixed part."""
 
-    def __init__(self, part: Slice, directions: Directions, scale: float, unit: float) -> None:
+    def __init__(
+        self, part: Slice, directions: Directions, scale: float, unit: float, steering: Steering | None = None
+    ) -> None:
         """An entry of `free` counts as `unit` lengths of the residual stream."""
         super().__init__(part, (part.matrix.rows, len(directions.gains)))
         self._unit, old_shares = unit, 1 / (1 + directions.gains / GAIN_CAP)
         self._effects = (directions.gains * old_shares).sqrt()
         self.register_buffer("old_shares", old_shares, persistent=False)
-        self.register_buffer(
-            "vectors", directions.vectors * old_shares.sqrt()[:, None] * scale * unit, persistent=False
-        )
+        vectors = directions.vectors * old_shares.sqrt()[:, None] * scale * unit
+        self.register_buffer("vectors", vectors * (GAIN if steering else 1), persistent=False)
+        steering = steering or Steering(torch.zeros(0, part.matrix.rows), torch.zeros(0))
+        self.register_buffer("held", steering.held, persistent=False)
+        self.register_buffer("held_shares", steering.shares[:, None], persistent=False)
         self.start_from(torch.zeros(part.matrix.rows, 0), self.vectors.new_zeros(0, self.vectors.shape[1]))
 
     def start_from(self, left: Tensor, values: Tensor) -> None:
@@ -50,10 +57,14 @@ class DampedLayer(ConstrainedLayer):
         self.register_buffer("start_left", left.to(self.free.device), persistent=False)
         self.register_buffer("read", torch.cat([self.vectors, values.to(self.vectors.device)]), persistent=False)
 
+    def steered(self, written: Tensor) -> Tensor:
+        """`P` times these columns."""
+        return written - self.held.T @ (self.held_shares * (self.held @ written))
+
     def added(self, inputs: Tensor) -> Tensor:
         # In fp32: the vectors cancel what tasks have in common, which is most of an input.
         with torch.autocast(self.free.device.type, enabled=False):
-            written = torch.cat([self.free, self.start_left], dim=1)
+            written = torch.cat([self.steered(self.free), self.start_left], dim=1)
             return (inputs.float() @ self.read.T @ written.T).to(inputs.dtype)
 
     def cost(self) -> Tensor:
@@ -72,7 +83,7 @@ class DampedLayer(ConstrainedLayer):
         effects = values.square()
         left = left[:, : int((effects.cumsum(0) < KEPT_EFFECT * effects.sum()).sum()) + 1].contiguous()
         return Delta(
-            left=torch.cat([left, self.start_left.cpu()], dim=1),
+            left=torch.cat([self.steered(left.to(self.free.device)), self.start_left], dim=1).cpu(),
             values=torch.cat([left.T @ free @ vectors, self.read[len(vectors) :].cpu()]),
             columns=self.part.index,
         )
@@ -101,8 +112,9 @@ class DampedUpdate(ConstrainedUpdate):
         if self._allowance == math.inf:
             return
         pairs = [
-            (layer.old_shares.cpu(), (layer.free.T @ layer.free).cpu() * (read @ read.T))
+            (layer.old_shares.cpu(), (written.T @ written).cpu() * (read @ read.T))
             for layer in self.layers
+            for written in [layer.steered(layer.free)]
             for read in [layer.vectors.cpu() @ self._memory.general_inputs(layer.part.matrix.source)]
         ]
 

@@ -21,7 +21,8 @@ from parsp_mm.model.blocks import Block
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.labels import averaging, contested, steps_of
-from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.memory import Memory, fold
+from parsp_mm.protection.sensitivity import KEPT_DIRECTIONS, Steering, felt_directions
 from parsp_mm.protection.updates import seeded
 
 # A moment is square in its width.
@@ -54,9 +55,13 @@ def units_of(block: Block) -> list[int]:
     return [unit * block.units // count for unit in range(count)]
 
 
+def columns_of(block: Block) -> Tensor:
+    """Of its output matrix: those that are remembered and trained."""
+    return block.columns_of(units_of(block))
+
+
 def offered_columns(blocks: Sequence[Block]) -> dict[str, Tensor]:
-    """Of each block's output matrix, by its key: those that are remembered and trained."""
-    return {block.output.key: block.columns_of(units_of(block)) for block in blocks}
+    return {block.output.key: columns_of(block) for block in blocks}
 
 
 def kinds_of_positions(rows: Sequence[Encoded]) -> list[list[str]]:
@@ -105,7 +110,7 @@ def observe(
             wanted[index][at] = kind
     passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
     order = [((index, at), kind) for group in passes for index in group for at, kind in wanted[index].items()]
-    columns = {block.output.module: block.columns_of(units_of(block)) for block in blocks}
+    columns = {block.output.module: columns_of(block) for block in blocks}
     found = Trace(len(order), columns=columns, lengths_only=True)
     inputs = [module for block in blocks for module in (block.output.module, block.residual)]
     outputs = [module for block in blocks if block.post_norm for module in (block.output.module, block.post_norm)]
@@ -145,11 +150,14 @@ class Directions:
 class Moments(Memory):
     """An input's parts: `moment` [channels, channels], `scale`, `sketch` [channels, tasks, sketches], which holds
     random signed sums of each task's answer positions, and the `steps` of labels with their `means` [steps, channels].
+    `felt` [width, directions] is a factor of the second moment of the gradients at the block's output.
     """
 
     layer_share: float
     is_wide: bool = False
     """Whether a later task may train the wide region. Every task is then remembered in all of it."""
+    holds_outputs: bool = False
+    """Whether it keeps `felt`."""
     is_general: bool = False
     """Whether the rows to remember stand for all that the base model can do."""
 
@@ -177,10 +185,28 @@ class Moments(Memory):
             means = normalize(weights @ torch.cat(list(activity.keys.values())), dim=1).half()
             for name, new in {f"{source}.steps": steps, f"{source}.means": means}.items():
                 tensors[name] = torch.cat([self.tensors.get(name, new[:0]), new])
-        return self._with_shares(tensors)
+        return self._with_shares(tensors | (self._with_felt(backbone, rows, seed) if self.holds_outputs else {}))
+
+    def _with_felt(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
+        # Sharded ranks must all make the same backward pass, so each probes every block.
+        felt, tensors = felt_directions(backbone, self.blocks(backbone), rows, seed), {}
+        for block in ranks.share_of_layers(list(felt)):
+            name, device = f"{block.output.source}.felt", block.output.weight.algebra_device
+            earlier = self.tensors.get(name, torch.zeros(block.output.rows, 0))
+            tensors[name] = fold(earlier.to(device), felt[block].to(device), KEPT_DIRECTIONS).cpu().contiguous()
+        return tensors
+
+    def steering(self, source: str) -> Steering | None:
+        if (factor := self.tensors.get(f"{source}.felt")) is None:
+            return None
+        return Steering.away_from(factor, tasks=self.tensors[f"{source}.sketch"].shape[1])
 
     def stored_bytes(self, widths: Collection[int]) -> int:
         return sum(4 * width**2 for width in widths)
+
+    def felt_bytes(self, backbone: Backbone) -> int:
+        widths = [block.output.rows for block in self.blocks(backbone) if self.holds_outputs]
+        return sum(4 * width * min(width, KEPT_DIRECTIONS) for width in widths)
 
     def added_bytes(self, widths: Collection[int], rows: Sequence[Encoded]) -> int:
         """About what a task of these rows adds to that: its sketches, and its labels' means."""

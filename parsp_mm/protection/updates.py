@@ -73,17 +73,20 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def freeze(model: nn.Module, undo: ExitStack) -> None:
+    for parameter in model.parameters():
+        undo.callback(parameter.requires_grad_, parameter.requires_grad)
+    model.requires_grad_(False)
+
+
 @contextmanager
 def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.Parameter]]:
     """Freeze the model and put the update on it. However the block ends, the model is a plain one afterwards."""
     model = backbone.model
-    was_trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     was_checkpointing, had = is_checkpointing(model), set(vars(model))
     hooks = {module: set(module._forward_hooks) for module in model.modules() if isinstance(module, nn.Embedding)}
     with ExitStack() as undo:
-        for parameter, flag in was_trainable:
-            undo.callback(parameter.requires_grad_, flag)
-        model.requires_grad_(False)
+        freeze(model, undo)
         try:
             with seeded(seed, backbone.device):
                 parameters = update.attach(undo)

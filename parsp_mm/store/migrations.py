@@ -65,9 +65,9 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 4:
         _make_explicit(stored)
     for place in (stored["setup"], *stored["tasks"]):
-        # Its memory has nothing of the wide region.
+        # Its memory lacks what the newer defaults read.
         if place["method"].get("projection") == "damped":
-            place["method"] = {"breadth": "narrow"} | place["method"]
+            place["method"] = {"breadth": "narrow", "hold_outputs": False} | place["method"]
     return stored
 
 

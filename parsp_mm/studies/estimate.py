@@ -91,7 +91,7 @@ def _remembering(
         of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
         positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
         added = sum(memory.added_bytes(channels, rows) for rows in tasks)
-        return memory.stored_bytes(channels) + added, positions * sum(channels) * FLOAT
+        return memory.stored_bytes(channels) + memory.felt_bytes(skeleton) + added, positions * sum(channels) * FLOAT
     if memory is None:
         return 0, 0
     widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()
