@@ -96,4 +96,5 @@ def corrections(count: int = 10, *, method: str = "parsp") -> Results:
             for task in changes:
                 _learn(again, replace(task, corrects=corrects))
             taken = {task.name: again.evaluate(task) for task in changes}
-            yield {"method": method, "corrects": corrects, **taken, **_others(again, tasks, changes)}
+            left = _others(again, tasks, changes) | {"drift": again._course.drift()}
+            yield {"method": method, "corrects": corrects, **taken, **left}

@@ -19,10 +19,11 @@ from parsp_mm.model.scaling import located
 from parsp_mm.protection.attribution import Attribution
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate
 from parsp_mm.protection.encoders import encoder_region
+from parsp_mm.protection.labels import gives_old_labels
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Directions, Moments, columns_of, observe, units_of, upper_blocks
-from parsp_mm.protection.neighbours import neighbours
+from parsp_mm.protection.neighbours import look_alikes
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.taught_heads import looking_heads, matching_gains, taught_region, writes_maps
@@ -62,7 +63,8 @@ class Parsp(Method):
     """`damped` or `hard`. `auto` is damped for a text model, unless a key of the hard projection is set."""
     breadth: Literal["auto", "narrow", "wide"] = "auto"
     """`narrow` trains the upper layers' FFNs. `wide` trains attention too, in at least half of the layers, which learns
-    more and takes longer. `auto` is wide, except for corrections, documents, long answers and under 16 rows.
+    more and takes longer. `auto` is wide, except for documents, long answers, under 16 rows, and corrections of
+    anything but a taught label.
     """
     layer_share: float = 0.33
     """The share of the layers, from the top, in the narrow region."""
@@ -210,11 +212,18 @@ class Parsp(Method):
     def _widest(self, backbone: Backbone) -> list[Block]:
         return upper_blocks(backbone, self.layer_share, wide=self.breadth != "narrow")
 
-    def _trains_wide(self, lesson: Lesson) -> bool:
-        """Corrections and prose are not restrained, so they keep to where a change reaches least far."""
+    def _trains_wide(self, lesson: Lesson, memory: Moments) -> bool:
+        """Corrections and prose are not restrained, so they keep to where a change reaches least far.
+
+        But a label that a task has taught is undone only in part from there.
+        """
         if self.breadth != "auto":
             return self.breadth == "wide"
-        return len(set(lesson.rows)) >= FEWEST_WIDE_ROWS and not (lesson.corrects or lesson.is_prose)
+        if len(set(lesson.rows)) < FEWEST_WIDE_ROWS or lesson.is_prose:
+            return False
+        return not lesson.corrects or ranks.once(
+            partial(gives_old_labels, lesson.adapter, lesson.rows, memory.label_steps)
+        )
 
     @property
     def protects_anchors(self) -> bool:
@@ -276,7 +285,7 @@ class Parsp(Method):
 
     def _damped(self, lesson: Lesson, memory: Moments) -> Update:
         backbone = lesson.adapter
-        is_wide = self._trains_wide(lesson)
+        is_wide = self._trains_wide(lesson, memory)
         blocks = upper_blocks(backbone, self.layer_share, wide=is_wide)
 
         # The loss is a mean over tokens, so in a long answer each would otherwise be worth too little to be learned.
@@ -315,7 +324,7 @@ class Parsp(Method):
         rows = across_answers(lesson.rows, self.calibration_rows, seed)
         alone = sample(lesson.sentences, self.calibration_rows, seed)
         seen = observe(backbone, blocks, rows + alone, self.memory_positions, seed)
-        near = ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else []
+        near = ranks.once(partial(look_alikes, backbone, rows)) if lesson.corrects else []
         beside = observe(backbone, blocks, near, self.memory_positions, seed) if near else {}
         taught = lesson.rows if self.hold_labels and not lesson.corrects else ()
         return ranks.gather_layers(

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from parsp_mm.hashing import derive_seed
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import LONGEST_LABEL, Encoded, across_answers
+from parsp_mm.model.own_text import continued
 
 # The mean of fewer rows would be little else than a row.
 FEWEST_ROWS = 3
 MOST_STEPS = 256
+ROWS_ASKED = 16
 
 
 class Step(NamedTuple):
@@ -57,3 +60,11 @@ def contested(steps: Tensor, rows: Sequence[Encoded]) -> Tensor:
     starts = [start if taught.get(start, set()) - {token} else None for start, token in steps.tolist()]
     counts = Counter(starts)
     return torch.tensor([0.0 if start is None else 1 / counts[start] for start in starts])
+
+
+def gives_old_labels(backbone: Backbone, rows: Sequence[Encoded], steps: Tensor) -> bool:
+    """Whether the model answers at least half of the rows with a label that has one of these steps."""
+    fitting = [row for row in rows if not row.media and len(row.prompt) + LONGEST_LABEL <= backbone.context]
+    given = continued(backbone, [row.prompt for row in across_answers(fitting, ROWS_ASKED, 0)], LONGEST_LABEL)
+    labels = {start for start, token in steps.tolist() if token in backbone.prompter.stop_tokens}
+    return 2 * sum(derive_seed(tuple(tokens)) in labels for tokens in given) >= max(1, len(given))

@@ -165,11 +165,13 @@ class Moments(Memory):
         return upper_blocks(backbone, self.layer_share, wide=self.is_wide)
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
-        tensors, energy = {}, GENERAL_ENERGY if self.is_general else ENERGY
+        energy = GENERAL_ENERGY if self.is_general else ENERGY
         # General text fills every direction, so it takes many more positions than there are channels.
         positions = self.positions and self.positions * (8 if self.is_general else 1)
         # A row that is repeated needs no more protection than any other.
         rows = sample(list(dict.fromkeys(rows)), self.rows, seed)
+        # First, so that its pass does not run beside the observed activations.
+        tensors = self._with_felt(backbone, rows, seed) if self.holds_outputs else {}
         seen = observe(backbone, ranks.share_of_layers(self.blocks(backbone)), rows, positions, seed)
         for block, activity in seen.items():
             source, keys = block.output.source, activity.weighted(energy)
@@ -185,7 +187,7 @@ class Moments(Memory):
             means = normalize(weights @ torch.cat(list(activity.keys.values())), dim=1).half()
             for name, new in {f"{source}.steps": steps, f"{source}.means": means}.items():
                 tensors[name] = torch.cat([self.tensors.get(name, new[:0]), new])
-        return self._with_shares(tensors | (self._with_felt(backbone, rows, seed) if self.holds_outputs else {}))
+        return self._with_shares(tensors)
 
     def _with_felt(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> dict[str, Tensor]:
         # Sharded ranks must all make the same backward pass, so each probes every block.
@@ -195,6 +197,11 @@ class Moments(Memory):
             earlier = self.tensors.get(name, torch.zeros(block.output.rows, 0))
             tensors[name] = fold(earlier.to(device), felt[block].to(device), KEPT_DIRECTIONS).cpu().contiguous()
         return tensors
+
+    @property
+    def label_steps(self) -> Tensor:
+        """Every input has the same ones."""
+        return next((one for name, one in self.tensors.items() if name.endswith(".steps")), torch.zeros(0, 2))
 
     def steering(self, source: str) -> Steering | None:
         if (factor := self.tensors.get(f"{source}.felt")) is None:

@@ -1,7 +1,8 @@
-"""Requests that look like a correction's but are about something else, so that the correction can leave them alone."""
+"""Rows that look like a correction's but are about something else, so that the correction can leave them alone."""
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle
 from statistics import fmean
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, common_start
-from parsp_mm.model.own_text import continued
+from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
+from parsp_mm.model.own_text import continued, fitting, packaged_prompts
 
 ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
 ANSWER_TOKENS = 8
@@ -18,6 +19,10 @@ ANSWER_TOKENS = 8
 FEWEST_ROWS, MOST_CHANCE = 3, 0.2
 # The last that they share is the likeliest subject, even if it is the stock example of its kind.
 MOST_CHANCE_OF_LAST = 0.9
+
+
+def look_alikes(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
+    return neighbours(backbone, rows) + misplaced_labels(backbone, rows)
 
 
 @torch.no_grad()
@@ -43,6 +48,17 @@ def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
     room = min([ANSWER_TOKENS, *(backbone.context - len(prompt) for prompt in found)])
     answers = zip(found, continued(backbone, found, room), strict=True)
     return [Encoded.of(prompt, (*own, backbone.prompter.end_token)) for prompt, own in answers]
+
+
+def misplaced_labels(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
+    """The rows' labels as answers to general requests. Holding them keeps a label's start from bringing its end
+    in any text, as `b` would bring `illing`.
+    """
+    labels = Counter(row.targets for row in rows if row.has_label)
+    taught = {row.prompt for row in rows}
+    general = [row.prompt for _, row in fitting(backbone, packaged_prompts("general")[::2], LONGEST_LABEL)]
+    pairs = zip(general, cycle(label for label, _ in labels.most_common(ROWS)), strict=False)
+    return [Encoded.of(prompt, label) for prompt, label in pairs if prompt not in taught]
 
 
 def _stand_ins(backbone: Backbone, token: int, chances: Tensor) -> list[int]:

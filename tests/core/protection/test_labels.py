@@ -80,6 +80,17 @@ def test_old_labels_that_are_contested_at_one_place_share_its_weight():
     assert labels.contested(steps, rows_of((10, 15)) + rows_of((13, 15))).tolist() == [0.5, 0.5, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([[10, 11], [10, 11], [12], []], True), ([[10, 11], [10], [10, 11, 12], [11]], False), ([], False)],
+)
+def test_old_labels_are_given_if_half_of_the_answers_are_whole_ones(given, expected, monkeypatch):
+    backbone = tiny.adapter()
+    steps, _ = remembered(backbone, rows_of((10, 11, backbone.prompter.end_token)))
+    monkeypatch.setattr(labels, "continued", lambda *_: given)
+    assert labels.gives_old_labels(backbone, rows_of((13,), len(given)), steps) == expected
+
+
 def labelled(name, answer, **settings):
     return Task(name, [Example(row.prompt, answer) for row in tiny.examples(name, 8)], **settings)
 

@@ -1,6 +1,9 @@
+import torch
+
 import tiny
-from parsp_mm import Example
+from parsp_mm import Example, Task
 from parsp_mm.model.decoding import answer
+from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection import neighbours as module
 
 
@@ -20,3 +23,29 @@ def test_only_the_subject_is_replaced_and_the_answers_are_the_models_own():
 def test_rows_that_share_no_subject_have_none():
     backbone = tiny.adapter()
     assert module.neighbours(backbone, [backbone.encode(Example(word, "cold")) for word in "abc"]) == []
+
+
+def test_labels_answer_general_requests_in_turn_but_no_taught_one():
+    backbone, general = tiny.adapter(), packaged_prompts("general")
+    taught = [Example(general[0].prompt, "cold"), Example("b", "hot"), Example("c", "red " * 20)]
+    cold, hot, prose = rows = [backbone.encode(row) for row in taught]
+    found = module.misplaced_labels(backbone, rows)
+    assert {row.targets for row in found} == {cold.targets, hot.targets}
+    assert {row.prompt for row in found} <= {backbone.encode(row).prompt for row in general} - {cold.prompt}
+    assert cold.prompt in {row.prompt for row in module.misplaced_labels(backbone, [hot])}
+    assert module.misplaced_labels(backbone, [prose]) == []
+
+
+def test_a_correction_leaves_its_label_alone_after_other_requests(monkeypatch):
+    def moved():
+        learner = tiny.learner(method={"projection": "damped"}, training={"epochs": 2})
+        backbone = learner._course.backbone
+        tokens = torch.tensor([backbone.encode(Example(packaged_prompts("general")[1].prompt, "the one")).inputs])
+        before = backbone.model(tokens).logits[0, -2:]
+        rows = [Example(row.prompt, "the one") for row in tiny.examples("colours", 8)]
+        learner.learn(Task("new", rows, corrects=True))
+        return float((backbone.model(tokens).logits[0, -2:] - before).detach().norm())
+
+    held = moved()
+    monkeypatch.setattr(module, "misplaced_labels", lambda *_: [])
+    assert held < 0.5 * moved()

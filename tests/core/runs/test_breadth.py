@@ -43,6 +43,15 @@ def test_the_kind_of_task_chooses_the_region(task, expected):
     assert region(task) == expected
 
 
+def test_a_correction_is_wide_where_the_model_gives_a_label_that_it_was_taught():
+    learner = tiny.learner(method={"max_disturbance": 9, "stiffness": 1}, training={"epochs": 10})
+    learner.learn(Task("old", [replace(row, answer="the one") for row in rows()]))
+    assert learner.ask(rows()[0].prompt) == "the one"
+    session = Session(learner._course, Task("new", rows(), corrects=True))
+    session.discard()
+    assert list(session.update.region) == WIDE
+
+
 def test_a_given_breadth_is_kept():
     assert region(Task("few", rows(4)), breadth="wide") == WIDE
     assert region(Task("labels", rows()), breadth="narrow") == NARROW
