@@ -13,6 +13,7 @@ from parsp_mm.model.packing import TokenTree
 from parsp_mm.protection import drift
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import ENERGY, Moments, offered_columns
+from parsp_mm.protection.sensitivity import POSITIONS_PER_PASS
 from parsp_mm.protection.sources import POSITIONS_PER_FOLD
 from parsp_mm.section import Cell
 from parsp_mm.studies.config import Config
@@ -60,6 +61,10 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     batches = [generator.sample(rows, min(len(rows), batch_size)) for rows in tasks * SAMPLED_BATCHES]
     copies = method.trained_weights(skeleton) * COPIES * FLOAT
     activations = max(needs(*_sizes(skeleton, rows), kept) for rows in batches)
+    if isinstance(memory, Moments) and memory.holds_outputs:
+        # Its backward pass is never checkpointed. Each block has a probe, and the probe's gradient.
+        probes = 2 * sum(block.output.rows for block in memory.blocks(skeleton))
+        activations = max(activations, needs(POSITIONS_PER_PASS, POSITIONS_PER_PASS, trained_layers * saved + probes))
     sizes = [_sizes(skeleton, [rows[at] for at in group]) for rows in others for group in skeleton.passes(rows)]
     if not skeleton.task_heads:
         sizes.append((drift.ROWS_PER_PASS * drift.ANSWER_TOKENS,) * 2)

@@ -161,3 +161,10 @@ def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape, an
 
     # About 11,000 positions of 4,096 neurons and as many channels of heads, in place of a small task's.
     assert subspaces(True) - subspaces(False) == pytest.approx(11_000 * 8192 * 4 / 2**30, abs=0.02)
+
+
+def test_a_dry_run_counts_the_backward_pass_that_holds_outputs(parsp, config, shape):
+    options = ["--dry-run", "--set", f"model={shape}", "--set", "method=null"]
+    done = parsp("run", config, *options, "--set", "grid.methods=[{hold_outputs: false}, {hold_outputs: true}]")
+    without, held = (float(line.split()[2]) for line in done.out.splitlines() if "seed0" in line)
+    assert without < 2 * 1024 * 3 * 16384 * 4 / 2**30 < held
