@@ -15,6 +15,7 @@ from parsp_mm.report.summary import (
     scored_anchors,
     stage_names,
     task_table,
+    untested_notes,
 )
 from parsp_mm.section import Cell, Section, Table
 from parsp_mm.store.folder import RunFolder
@@ -35,6 +36,7 @@ def scores(run: RunFolder) -> Section:
         "Each row is the model after one more task, scored without being told which task a prompt is from.",
         tables=[matrix_table := score_table(record), task_table(record)],
     )
+    section.text += "".join(f" {note}" for note in untested_notes(record))
     section.text += "".join(f" Warning: {warning}." for warning in risk_warnings(record))
     tasks = [task for _, task in averaged_tasks(record)]
     if len(record.tasks) > MOST_COLUMNS:

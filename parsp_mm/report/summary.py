@@ -26,6 +26,16 @@ def metric_of(entry: Entry) -> str:
     return str(entry.settings.get("metric", "accuracy"))
 
 
+def untested_notes(record: Record) -> list[str]:
+    """Without this, a Forget of 0 would pass for a measurement of tasks that were never scored."""
+    tested = ["test" in task.digests for task in record.tasks]
+    if all(tested) or not any(tested):
+        return []
+    if not any(tested[:-1]):
+        return ["Only the last task has test rows, so forgetting was not measured."]
+    return [f"AP, FP and Forget leave out the tasks that have no test rows: {tested.count(False)} of {len(tested)}."]
+
+
 def score_table(record: Record) -> Table:
     anchors = scored_anchors(record)
     columns = [task.name for task in record.tasks] + [f"{one.name} (anchor, {metric_of(one)})" for one in anchors]

@@ -7,7 +7,7 @@ from parsp_mm import ranks
 from parsp_mm.console import notice
 from parsp_mm.errors import require
 from parsp_mm.report.pages import PAGE, write_comparison
-from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, score_table, task_table
+from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, score_table, task_table, untested_notes
 from parsp_mm.report.tables import print_table, shown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder
@@ -22,6 +22,8 @@ def print_run(run: RunFolder, folder: Path) -> None:
         f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}"
         + (f"   Drift {drift:.3f}" if drift is not None else "")
     )
+    for note in untested_notes(run.record):
+        print(note)
     for warning in risk_warnings(run.record):
         print(f"Warning: {warning}.")
     if run.record.unlearned:

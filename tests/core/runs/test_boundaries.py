@@ -5,6 +5,7 @@ import pytest
 import tiny
 from parsp_mm import Learner, ParspError, Task
 from parsp_mm.data.boundaries import boundaries
+from parsp_mm.report.summary import untested_notes
 from parsp_mm.store.folder import RunFolder
 
 
@@ -24,11 +25,21 @@ def test_the_changes_are_found_and_one_task_stays_whole():
 def test_one_file_is_learned_as_its_tasks_and_the_run_resumes(parsp, config, tmp_path, no_figures):
     tiny.write_rows(config.parent / "colours.jsonl", stream(40, 48))
     keys = ["--set", "tasks.0.find_boundaries=true", "--set", "training.epochs=1"]
-    assert parsp("run", config, "--out", tmp_path / "run", *keys).status == 0
+    first = parsp("run", config, "--out", tmp_path / "run", *keys)
+    assert first.status == 0
+    for summary in (first.out, (tmp_path / "run" / "report.html").read_text()):
+        assert "leave out the tasks that have no test rows: 1 of 3." in summary
     tasks = RunFolder.open(tmp_path / "run").record.tasks
     found = [(task.name, task.train_rows, "test" in task.digests) for task in tasks]
     assert found == [("colours (1)", 40, False), ("colours", 48, True), ("animals", 32, True)]
     assert "already finished" in parsp("run", config, "--out", tmp_path / "run", *keys).err
+
+
+def test_a_forget_of_zero_is_not_passed_off_as_measured(finished):
+    record = RunFolder.open(finished).record
+    assert untested_notes(record) == []
+    del record.tasks[0].digests["test"]
+    assert untested_notes(record) == ["Only the last task has test rows, so forgetting was not measured."]
 
 
 def test_a_drift_budget_cuts_an_update_and_then_refuses_one(model_folder):
