@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -93,6 +96,13 @@ def alone(work: Callable[..., Figures], *arguments: object) -> Figures:
 
 def _with_peak(work: Callable[..., Figures], *arguments: object) -> Figures:
     return work(*arguments) | {"peak GiB": peak_gib()}
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """As in the first run on a base model."""
+    with TemporaryDirectory() as folder, patch.dict(os.environ, PARSP_CACHE=folder):
+        yield
 
 
 def show(name: str, figures: Figures) -> None:

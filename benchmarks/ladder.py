@@ -7,7 +7,7 @@ from statistics import fmean
 from parsp_mm import Learner, Task
 from parsp_mm.errors import require
 
-from .harness import DTYPE, Figures, Results, alone, clinc, timed
+from .harness import DTYPE, Figures, Results, alone, clinc, empty_cache, timed
 from .peers import score, train_adapter, with_lora
 
 MODELS = {
@@ -24,8 +24,9 @@ def rung(millions: int = 135, *, quantization: str | None = None) -> Results:
 
 
 def _on_real_weights(model: str, quantization: str | None, with_peft: bool) -> Figures:
-    learner = Learner.from_pretrained(model, dtype=DTYPE, quantization=quantization)
-    return stream(learner, [clinc(number) for number in (1, 2, 3)], with_peft)
+    with empty_cache():
+        learner = Learner.from_pretrained(model, dtype=DTYPE, quantization=quantization)
+        return stream(learner, [clinc(number) for number in (1, 2, 3)], with_peft)
 
 
 def stream(learner: Learner, tasks: list[Task], with_peft: bool) -> Figures:

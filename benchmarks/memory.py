@@ -1,14 +1,13 @@
 """Peak memory against the rows' length, and against what `--dry-run` expects."""
 
 import json
-import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from parsp_mm import Learner
 from parsp_mm.studies.grid import dry_run, plan_runs, run_cells
 
-from .harness import DTYPE, MODEL, Figures, Results, alone
+from .harness import DTYPE, MODEL, Figures, Results, alone, empty_cache
 from .random_models import TINY, random_llama, random_task
 
 
@@ -29,9 +28,7 @@ def long_rows(words: int = 2000) -> Results:
 
 
 def _estimated(words: int, method: Figures) -> Figures:
-    with TemporaryDirectory() as name:
-        # As in the first run on a base model.
-        os.environ["PARSP_CACHE"] = f"{name}/cache"
+    with TemporaryDirectory() as name, empty_cache():
         # The model's tokenizer cuts each of these words into four tokens.
         rows = random_task(16, 0, words // 4).rows("train")
         (folder := Path(name)).joinpath("rows.jsonl").write_text("\n".join(json.dumps(row.to_dict()) for row in rows))

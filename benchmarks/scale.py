@@ -1,6 +1,5 @@
 """How costs grow: with width, rows, tasks, and a second look at the same media."""
 
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from parsp_mm import Learner, Task
 from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection.memory import fold
 
-from .harness import MODEL, Figures, Results, alone, dbpedia, in_turns, peak_gib, timed
+from .harness import MODEL, Figures, Results, alone, dbpedia, empty_cache, in_turns, peak_gib, timed
 
 WIDTHS = (8192, 28672)
 KEPT = 256
@@ -81,7 +80,7 @@ def more_tasks(rows: int = 3) -> Results:
 def _encoder_calls(rows: int) -> Figures:
     model, calls, found = "HuggingFaceTB/SmolVLM-256M-Instruct", [0], {}
     task = Task("shapes", "#questions", format="drawn-shapes", max_train_rows=rows, epochs=2)
-    with TemporaryDirectory() as os.environ["PARSP_CACHE"]:
+    with empty_cache():
         for name in ("lora", "full"):
             learner = Learner.from_pretrained(model, method=name, processor={"do_image_splitting": False})
             tower = learner.model.get_submodule(learner._course.backbone.frozen_encoders[0])
