@@ -116,27 +116,3 @@ def chat(
             turns.append({"role": "user", "content": line.strip()})
             turns.append({"role": "assistant", "content": streamed_reply(course, turns, max_new_tokens), "weight": 0})
         console.print("> ", end="")
-
-
-@app.command()
-def export(
-    folder: Run,
-    out: Annotated[Path, typer.Argument(help="A new folder for the checkpoint or adapter.")],
-    lora: Annotated[bool, typer.Option("--lora", help="A PEFT adapter for the base model.")] = False,
-    rank: Annotated[int | None, typer.Option(help="Of the adapter. By default, as low as keeps the change.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Round the checkpoint to bfloat16 or float32.")] = None,
-    after: After = None,
-    model: Model = None,
-    device: Device = "cpu",
-    trust_code: Trust = False,
-) -> None:
-    """Write a plain checkpoint or a LoRA adapter, with its processor and a model card."""
-    from parsp_mm.store.exporting import require_free
-    from parsp_mm.training.course import Course
-    from parsp_mm.training.shipping import ship
-
-    require_free(out)
-    ship(
-        Course.open(folder, model, device, trust_code, after, reading_only=True), out, lora=lora, rank=rank, dtype=dtype
-    )
-    print(out)
