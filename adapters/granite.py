@@ -2,6 +2,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from parsp_mm import Adapter, SpeechAdapter, register_adapter
 from parsp_mm.data.media.sounds import MAX_SECONDS
 from parsp_mm.model.speech_adapter import Sounds
@@ -21,6 +23,23 @@ class Granite(Adapter):
     @property
     def logit_scale(self) -> float:
         return 1 / float(self.config.logits_scaling)
+
+
+@register_adapter("granitemoehybrid")
+class Granite4(Granite):
+    """The shared FFN learns. Mamba layers offer only that."""
+
+    mlp_in = ("shared_mlp.input_linear",)
+    mlp_out = "shared_mlp.output_linear"
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        # Mamba carries a state from one position to the next.
+        self.shares_prefixes = all(layer.mamba is None for layer in model.get_decoder().layers)
+
+    def layer_fields(self, layer: nn.Module) -> dict[str, Any]:
+        experts = {"routed_experts": "block_sparse_moe.experts"} if layer.has_experts else {}
+        return experts | ({} if layer.mamba is None else {"attn_out": None})
 
 
 class _BareSounds(Sounds):

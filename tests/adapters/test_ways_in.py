@@ -78,7 +78,7 @@ def test_faults_in_an_adapter_file_are_named(tmp_path, model_folder):
 def test_an_installed_package_adds_a_family_and_a_broken_one_breaks_nothing(
     parsp, config, tmp_path, monkeypatch, no_figures
 ):
-    assert len((PLUGIN / "parsp_neox.py").read_text().splitlines()) <= 40
+    assert len((PLUGIN / "parsp_persimmon.py").read_text().splitlines()) <= 40
     source = shutil.copytree(PLUGIN, tmp_path / "source")
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run(
@@ -89,13 +89,12 @@ def test_an_installed_package_adds_a_family_and_a_broken_one_breaks_nothing(
 
     listed = parsp("adapters")
     assert listed.status == 0
-    assert re.search(r"gpt_neox +parsp_neox.GptNeoX", listed.out)
+    assert re.search(r"persimmon +parsp_persimmon.Persimmon", listed.out)
     assert re.search(r"broken +failed to import +ModuleNotFoundError", listed.out)
     assert "llama" in listed.out
 
-    for parallel in (True, False):
-        model = tiny.save(tmp_path / f"parallel-{parallel}", "gpt_neox", use_parallel_residual=parallel)
-        assert parsp("check", model).status == 0
+    model = tiny.save(tmp_path / "model", "persimmon")
+    assert parsp("check", model).status == 0
     assert "failed to import" in parsp("check", model, "--adapter", "broken").err
-    assert parsp("run", config, "--out", tmp_path / "run", "--set", f"model={tmp_path / 'parallel-True'}").status == 0
+    assert parsp("run", config, "--out", tmp_path / "run", "--set", f"model={model}").status == 0
     assert parsp("audit", tmp_path / "run").status == 0
