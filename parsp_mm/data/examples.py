@@ -167,6 +167,8 @@ class Source:
     """Settings that only one format knows."""
     reading: int = READING
     needs_answers: bool = True
+    asks: bool = True
+    """Whether a field that may change a row's meaning stops the read. Otherwise it is left out, and named."""
     ignore_columns: Sequence[str] = ()
 
     def check(self, *, options: Collection[str] = (), parts: Collection[str] = ()) -> None:

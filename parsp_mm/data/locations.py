@@ -1,7 +1,9 @@
 """A split's location: `path`, `path#part`, `path#0-80%` or `path#part:0-80%`."""
 
+import os
 import re
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from parsp_mm.data.examples import Example
@@ -30,6 +32,10 @@ class Location:
         require(start < end <= 100, f"{text}: a share runs upwards within 0-100%")
         return cls(path, selector[: found.start()], (start, end))
 
+    @property
+    def exists(self) -> bool:
+        return bool(matches(self.path))
+
     def select(self, examples: list[Example]) -> list[Example]:
         """Whole groups, in a fixed shuffle, so that shares that do not overlap have no picture or speaker in common."""
         if self.share is None:
@@ -39,6 +45,17 @@ class Location:
         start, end = (round(percent * len(order) / 100) for percent in self.share)
         chosen = set(order[start:end])
         return [row for row, group in zip(examples, groups, strict=True) if group in chosen]
+
+
+def matches(pattern: str) -> list[Path]:
+    """The file or folder of that name, or else all that it stands for as a glob."""
+    # Folders above the first wildcard are taken as typed, since their names may hold brackets.
+    parts = Path(pattern).parts
+    first = next((at for at, part in enumerate(parts) if not os.path.lexists(Path(*parts[: at + 1]))), None)
+    if first is None:
+        return [Path(pattern)]
+    root = Path(*parts[:first])
+    return sorted(root / name for name in glob(str(Path(*parts[first:])), root_dir=root, recursive=True))  # noqa: PTH207
 
 
 def _input_of(row: Example) -> str:

@@ -103,6 +103,8 @@ class Task:
     epochs: int | None = field(default=None, kw_only=True)
     """Replaces the run's for this task."""
 
+    _asks = True
+
     def __post_init__(self) -> None:
         require(isinstance(self.name, str) and bool(self.name.strip()), "a task needs a name")
         require(not re.search("[\ud800-\udfff]", self.name), f"the name {self.name!a} is not valid UTF-8")
@@ -114,6 +116,13 @@ class Task:
         require(self.reading in range(1, READING + 1), f"reading must be from 1 to {READING}, not {self.reading}")
         limits = [f"max_{split}_rows" for split in SPLITS]
         require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
+
+    @classmethod
+    def recorded(cls, settings: Mapping[str, Any]) -> "Task":
+        """A stored run's task. Its digests vouch for its rows, so no doubt about a file stops the read."""
+        task = cls(**settings)
+        object.__setattr__(task, "_asks", False)
+        return task
 
     def rows(self, split: str) -> list[Example]:
         """One split's examples, read once; none if the task lacks that split."""
@@ -242,6 +251,7 @@ class Task:
             options=self.options,
             reading=self.reading,
             needs_answers=needs_answers,
+            asks=self._asks and needs_answers,
             ignore_columns=self.ignore_columns,
         )
         reads, key = _shared_reads[-1] if _shared_reads else {}, digest(self.format, source)
