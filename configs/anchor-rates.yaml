@@ -1,6 +1,5 @@
 # Chooses each method's learning rate for anchor-small, by the loss on pictures held out of its training split.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-adapter: smolvlm-halves
 training: {epochs: 1, looking_weight: 0, rows_per_medium: 4}
 zero_shot: false
 

@@ -1,6 +1,5 @@
 # The cognitive-anchor study, sized for two CPU cores. anchor-rates chose the rates. docs/benchmarks.md lists the data.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-adapter: smolvlm-halves
 training: {epochs: 1, looking_weight: 0, rows_per_medium: 16}
 
 anchors:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from parsp_mm.data.task import SPLITS
 from parsp_mm.errors import require, unknown
 
 if TYPE_CHECKING:
@@ -58,8 +59,9 @@ def _keys_for_more(record: "Record", name: str) -> dict[str, Any]:
     tasks = {task.name: task for task in record.tasks}
     require(name in tasks, unknown("task", name, tasks))
     number = next(number for number in count(2) if not record.has_entry(f"{name} ({number})"))
-    apart = dict.fromkeys(["train", "validation", "test", "dataset", "reading", "stretch"])
-    return tasks[name].settings | apart | {"name": f"{name} ({number})"}
+    # These chose among the first rows, and would leave some of the new ones out.
+    apart = [*SPLITS, *(f"max_{split}_rows" for split in SPLITS), "dataset", "classes", "stretch"]
+    return tasks[name].settings | dict.fromkeys(apart) | {"name": f"{name} ({number})"}
 
 
 @app.command()

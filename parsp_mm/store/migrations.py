@@ -43,7 +43,6 @@ TASK: dict[str, Any] = {
     "classes": [],
     "ignore_columns": [],
     "encoding": None,
-    "reading": 1,
     "corrects": False,
     "find_boundaries": False,
     "stretch": None,
@@ -59,16 +58,30 @@ RATES = {
     "adam-nscl": (1e-4, 0.5),
 }
 """At that size or below, and the power by which each fell with size."""
+IN_HALVES = {"smolvlm-halves": "smolvlm", "llava-halves": "llava"}
+"""These adapters differed only in their wording, which a run records."""
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 4:
         _make_explicit(stored)
-    for place in (stored["setup"], *stored["tasks"]):
+    if stored["format"] < 5:
+        _leave_format_4(stored)
+    return stored
+
+
+def _leave_format_4(stored: dict[str, Any]) -> None:
+    setup, config = stored["setup"], stored.get("config") or {}
+    for place in (setup, *stored["tasks"]):
         # Its memory lacks what the newer defaults read.
         if place["method"].get("projection") == "damped":
             place["method"] = {"breadth": "narrow", "hold_outputs": False} | place["method"]
-    return stored
+    setup["adapter"] = IN_HALVES.get(setup["adapter"], setup["adapter"])
+    if config.get("adapter") in IN_HALVES:
+        config["adapter"] = "auto"
+    planned = [*config.get("anchors", ()), *config.get("tasks", ())]
+    for settings in (*planned, *(entry["settings"] for entry in (*stored["anchors"], *stored["tasks"]))):
+        settings.pop("reading", None)
 
 
 def _make_explicit(stored: dict[str, Any]) -> None:

@@ -8,11 +8,12 @@ from importlib import metadata
 from itertools import compress
 from typing import Any
 
+from parsp_mm.data.task import Task
 from parsp_mm.errors import require
 from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
 
-FORMAT = 4
+FORMAT = 5
 SAME_REGION = "as before"
 BASE_ANSWERS = "base-answers.safetensors"
 JOINED_MODEL = "joined-model"
@@ -86,6 +87,10 @@ class Entry:
     @property
     def name(self) -> str:
         return str(self.settings["name"])
+
+    def task(self) -> Task:
+        """A key that did not exist when it was stored has its default."""
+        return Task(**self.settings)
 
 
 @dataclass(kw_only=True)

@@ -3,15 +3,13 @@
 import math
 import random
 from dataclasses import replace
-from typing import Any
 
-from parsp_mm.data.conversations import MEDIA
-from parsp_mm.data.examples import FILES, Example
+from parsp_mm.data.examples import Example
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.moving import found_again
 from parsp_mm.store.record import replay_file, reservoir_file
+from parsp_mm.store.stored_rows import example_from
 
 
 def keep_share(run: RunFolder, rows: list[Example], share: float, seed: int) -> None:
@@ -38,22 +36,9 @@ def kept_tasks(run: RunFolder) -> list[Task]:
     reservoir, tasks = run.rows(file) if run.has(file) else [], []
     for stage, entry in enumerate(run.record.tasks, start=1):
         rows = run.rows(replay_file(stage)) if run.has(replay_file(stage)) else []
-        rows += [{key: row[key] for key in row.keys() - {"stage"}} for row in reservoir if row["stage"] == stage]
+        rows += [row for row in reservoir if row["stage"] == stage]
         if rows:
-            task = replace(Task(**entry.settings), mirror=False, metric="nll", classes=())
-            tasks.append(
-                replace(
-                    task,
-                    train=[Example(**_with_moved_files(row, run)) for row in rows],
-                    choices=entry.head or task.choices,
-                )
-            )
+            task = replace(entry.task(), mirror=False, metric="nll", classes=(), stretch=None)
+            examples = [example_from(row, run) for row in rows]
+            tasks.append(replace(task, train=examples, choices=entry.head or task.choices))
     return tasks
-
-
-def _with_moved_files(row: dict[str, Any], run: RunFolder) -> dict[str, Any]:
-    single = {key: found_again(row[key], run.record.homes, run.path) for key in FILES if key in row}
-    several = {
-        key: [found_again(one, run.record.homes, run.path) for one in row[key]] for key in MEDIA.values() if key in row
-    }
-    return row | single | several

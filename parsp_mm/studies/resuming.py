@@ -10,7 +10,7 @@ from parsp_mm.data.task import SPLITS, Task, as_locations
 from parsp_mm.errors import require
 from parsp_mm.methods.method import method_class
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Entry, Record
+from parsp_mm.store.record import Record
 from parsp_mm.studies.config import Config
 
 # They change where or how a run is computed, not what it gives.
@@ -24,11 +24,6 @@ def going_on(config: Config, run: RunFolder) -> Config:
     require(stored is not None, f"{run.path} holds a run that no config made; choose another folder")
     assert stored is not None
     entries = {entry.name: entry for entry in record.entries}
-    config = replace(
-        config,
-        anchors=[_as_recorded(task, entries.get(task.name)) for task in config.anchors],
-        tasks=[_as_recorded(task, entries.get(task.name)) for task in config.tasks],
-    )
     is_finished = all(task.name in entries for task in (*config.anchors, *config.tasks))
     identity = config.identity({name: entry.digests for name, entry in entries.items()})
     changes = _changes_to_past(config, record)
@@ -61,12 +56,8 @@ def is_at_hand(task: Task, split: str) -> bool:
     return bool(task.dataset) or all(Path(Location.parse(path).path).exists() for path in paths)
 
 
-def _as_recorded(task: Task, entry: Entry | None) -> Task:
-    return (
-        replace(task, reading=entry.settings["reading"])
-        if entry and entry.settings["reading"] != task.reading
-        else task
-    )
+def _without_paths(task: Task) -> Any:
+    return json.loads(json.dumps(task.settings())) | dict.fromkeys(SPLITS)
 
 
 def _changes_to_past(config: Config, record: Record) -> list[str]:
@@ -78,8 +69,7 @@ def _changes_to_past(config: Config, record: Record) -> list[str]:
             changes.append(f"the {part} so far were {', '.join(planned)}, and are now {', '.join(names) or 'none'}")
         for at, task in enumerate(tasks):
             if entry := entries.get(task.name):
-                settings = json.loads(json.dumps(task.settings())) | dict.fromkeys(SPLITS)
-                changes += differences(entry.settings | dict.fromkeys(SPLITS), settings, f"{part}.{at}")
+                changes += differences(_without_paths(entry.task()), _without_paths(task), f"{part}.{at}")
                 for split in (split for split in SPLITS if is_at_hand(task, split)):
                     if (task.digest(split) if task.rows(split) else None) != entry.digests.get(split):
                         changes.append(f"the rows of {part}.{at}.{split} have changed")

@@ -44,7 +44,7 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
 
 
 def _old_task(entry: Entry, known: Mapping[str, Task]) -> Task:
-    task = known.get(entry.name) or Task(**entry.settings)
+    task = known.get(entry.name) or entry.task()
     require(task.train is not None, f"those of '{entry.name}' were given in memory")
     require(task.digest("train") == entry.digests["train"], f"{task.train} has changed")
     return task

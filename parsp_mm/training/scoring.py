@@ -1,6 +1,7 @@
 """Score the tasks and anchors that a run knows, and enter the scores in its record."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry, Learned
+from parsp_mm.store.stored_rows import stored_test
 from parsp_mm.training.corrections import without_contradicted
 from parsp_mm.training.workspace import Workspace
 
@@ -38,7 +40,7 @@ class Scorer:
         return scored
 
     def score_again(self, entries: list[Entry], workspace: Workspace, scratch: Scratch) -> dict[str, Scored | None]:
-        """None for a task whose test rows are gone or changed: a score on other rows would not be comparable."""
+        """None for a task that can no longer be scored as it was: a score on other rows would not be comparable."""
         found = {entry.name: self._find(entry) for entry in entries if "test" in entry.digests}
         corrections = [entry for entry in entries if isinstance(entry, Learned) and entry.overrules]
         corrections += [task for task in self.run.record.tasks if task.overrules]
@@ -57,12 +59,16 @@ class Scorer:
 
     def _find(self, entry: Entry) -> Task | None:
         try:
-            task = self.known.get(entry.name) or Task(**entry.settings)
-            require(task.test is not None, "its test rows were given in memory")
-            require(task.digest("test") == entry.digests["test"], f"{task.test} has changed")
+            task = self._from_its_file(entry) or stored_test(self.run, entry)
             require(metrics.get(task.metric).version == entry.metric_version, f"the metric {task.metric} has changed")
         except ParspError as error:
             notice(f"  {entry.name} is not scored: {error}")
             return None
-        self.known[entry.name] = task
         return task
+
+    def _from_its_file(self, entry: Entry) -> Task | None:
+        task = self.known.get(entry.name) or entry.task()
+        with suppress(ParspError):
+            if task.test is not None and task.digest("test") == entry.digests["test"]:
+                return self.known.setdefault(entry.name, task)
+        return None

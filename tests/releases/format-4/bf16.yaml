@@ -1,0 +1,6 @@
+model: ./model
+dtype: bfloat16
+zero_shot: false
+tasks:
+  - {name: colours, train: data/colours.jsonl, test: data/colours-test.jsonl}
+  - {name: animals, train: data/animals.jsonl, test: data/animals-test.jsonl, metric: nll}

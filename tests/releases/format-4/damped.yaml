@@ -1,0 +1,4 @@
+model: ./model
+tasks:
+  - {name: colours, train: data/colours.jsonl, test: data/colours-test.jsonl}
+  - {name: animals, train: data/animals.jsonl, test: data/animals-test.jsonl, metric: nll}
