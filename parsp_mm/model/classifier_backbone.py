@@ -126,12 +126,13 @@ class ClassifierBackbone(Backbone):
         return replace(lens, offset=lens.offset + self._barred(self.task_heads.rows_for(row.classes)).to(self.device))
 
     @torch.no_grad()
-    def classify(self, rows: Sequence[Encoded]) -> list[str]:
+    def classify(self, rows: Sequence[Encoded]) -> list[tuple[str, float]]:
+        """Each row's class, with its probability."""
         require(self.head_module.out_features > 0, "this model has no head yet: a task must learn one first")
         with self.batch(rows) as batch:
-            chosen = self.logits(batch.inputs, batch.answer_positions).argmax(dim=1).tolist()
+            chances, chosen = self.logits(batch.inputs, batch.answer_positions).softmax(dim=1).max(dim=1)
         names = self.task_heads.names
-        return [names[row] for row in chosen]
+        return [(names[row], chance) for row, chance in zip(chosen.tolist(), chances.tolist(), strict=True)]
 
     @torch.no_grad()
     def starting_head(self, rows: Sequence[Encoded]) -> Tensor:

@@ -1,9 +1,12 @@
 """Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
 
+import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, pad
@@ -15,54 +18,77 @@ LONGEST_DRAFT = 16
 REJOINING = 3
 
 
-@torch.no_grad()
+class Decoded(list[int]):
+    """An answer's tokens."""
+
+    log_probability = 0.0
+    """Of all of them and of the token that ended them, if they were chosen greedily."""
+
+
 def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]:
     """Each row's greedy answer to its prompt, of at most `limit` tokens."""
+    return [text for text, _ in answer_with_confidence(backbone, rows, limit)]
+
+
+@torch.no_grad()
+def answer_with_confidence(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[tuple[str, float]]:
+    """As `answer`, with the model's probability of each whole answer."""
     if isinstance(backbone, ClassifierBackbone):
         return backbone.classify(rows)
     longest = max(len(row.prompt) for row in rows)
     if longest + limit - 1 > backbone.context:
         if len(rows) > 1:
-            return [text for row in rows for text in answer(backbone, [row], limit)]
+            return [one for row in rows for one in answer_with_confidence(backbone, [row], limit)]
         limit = backbone.context - longest + 1
     decode = decode_from_drafts if backbone.can_share(longest + limit, rows) else decode_plainly
-    return [backbone.prompter.decode(tokens) for tokens in decode(backbone, rows, limit)]
+    return [(backbone.prompter.decode(one), math.exp(one.log_probability)) for one in decode(backbone, rows, limit)]
 
 
-def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, sample: bool = False) -> list[list[int]]:
+def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, sample: bool = False) -> list[Decoded]:
     if any(row.media for row in rows) or not backbone.prompts_are_causal:
         return _decode_by_whole_passes(backbone, rows, limit)
     model = backbone.model
     inputs = pad([row.prompt for row in rows], backbone.prompter.filler, backbone.device, left=True)
+    steps: list[Tensor] = []
+
+    def note(_: Tensor, logits: Tensor) -> Tensor:
+        steps.append(logits.log_softmax(dim=-1).amax(dim=-1))
+        return logits
+
     shipped, model.generation_config = model.generation_config, backbone.greedy_config
     try:
         with backbone.computing():
-            generated = model.generate(**inputs, max_new_tokens=limit, do_sample=sample)
+            generated = model.generate(
+                **inputs, max_new_tokens=limit, do_sample=sample, logits_processor=LogitsProcessorList([note])
+            )
     finally:
         model.generation_config = shipped
     answers = []
-    for tokens in generated[:, inputs["input_ids"].shape[1] :].tolist():
-        stops = [index for index, token in enumerate(tokens) if token in backbone.prompter.stop_tokens]
-        answers.append(tokens[: min(stops, default=len(tokens))])
+    written = generated[:, inputs["input_ids"].shape[1] :].tolist()
+    for tokens, chances in zip(written, torch.stack(steps, dim=1).tolist(), strict=True):
+        answers.append(Decoded())
+        _accept(
+            answers[-1], list(zip(tokens, chances, strict=False)), tokens[:-1], backbone.prompter.stop_tokens, limit
+        )
     return answers
 
 
-def _decode_by_whole_passes(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+def _decode_by_whole_passes(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[Decoded]:
     """`generate` would run the encoder again, and cannot serve every way of feeding a medium."""
-    answers: list[list[int]] = [[] for _ in rows]
+    answers = [Decoded() for _ in rows]
     going, stops = list(range(len(rows))), backbone.prompter.stop_tokens
     while going:
         so_far = [rows[index].continued(answers[index]) for index in going]
         with backbone.batch(so_far, plain=True) as batch:
-            chosen = backbone.logits(batch.inputs, batch.answer_positions).argmax(dim=-1).tolist()
-        going = [at for at, token in zip(going, chosen, strict=True) if _accept(answers[at], [token], (), stops, limit)]
+            chosen = _likeliest(backbone.logits(batch.inputs, batch.answer_positions))
+        going = [at for at, one in zip(going, chosen, strict=True) if _accept(answers[at], [one], (), stops, limit)]
     return answers
 
 
-def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[Decoded]:
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
     tree = backbone.shared_tree or TokenTree(backbone.device, past={})
-    answers: list[list[int]] = [[] for _ in rows]
+    answers = [Decoded() for _ in rows]
     drafts = {index: _draft([], row, (), limit) for index, row in enumerate(rows)}
     with backbone.computing(), tree_attention(backbone.config):
         while drafts:
@@ -70,11 +96,11 @@ def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) 
             inputs, places = tree.grow([(*rows[i].prompt, *answers[i], *draft) for i, draft in drafts.items()], counts)
             inputs = backbone.embed(inputs, [rows[index] for index in drafts], places)
             wanted = torch.cat([at[-count:] for at, count in zip(places, counts, strict=True)])
-            choices = backbone.logits(inputs, wanted).argmax(dim=-1).cpu().split(counts)
+            choices = iter(_likeliest(backbone.logits(inputs, wanted)))
             drafts = {
                 index: _draft(answers[index], rows[index], rows, limit)
-                for (index, draft), chosen in zip(drafts.items(), choices, strict=True)
-                if _accept(answers[index], chosen.tolist(), draft, backbone.prompter.stop_tokens, limit)
+                for (index, draft), count in zip(drafts.items(), counts, strict=True)
+                if _accept(answers[index], list(islice(choices, count)), draft, backbone.prompter.stop_tokens, limit)
             }
     return answers
 
@@ -92,9 +118,18 @@ def _draft(so_far: list[int], row: Encoded, others: Sequence[Encoded], limit: in
     return next(chain(fitting, rejoined), ())[: min(LONGEST_DRAFT, limit - len(begun) - 1)]
 
 
-def _accept(so_far: list[int], chosen: list[int], draft: Sequence[int], stops: list[int], limit: int) -> bool:
+def _likeliest(logits: Tensor) -> list[tuple[int, float]]:
+    """For each position, the token and its log-probability."""
+    best, tokens = logits.max(dim=-1)
+    return list(zip(tokens.tolist(), (best - logits.logsumexp(dim=-1)).tolist(), strict=True))
+
+
+def _accept(
+    so_far: Decoded, chosen: list[tuple[int, float]], draft: Sequence[int], stops: list[int], limit: int
+) -> bool:
     """Add the model's choices up to the first that differs from the draft. True if the answer goes on."""
-    for token, drafted in zip(chosen, (*draft, None), strict=True):
+    for (token, log_probability), drafted in zip(chosen, (*draft, None), strict=True):
+        so_far.log_probability += log_probability
         if token in stops:
             return False
         so_far.append(token)

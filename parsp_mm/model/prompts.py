@@ -29,6 +29,8 @@ class Prompting:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: date.today().isoformat())
     """What a template takes for today."""
+    prompt_rule: int = 2
+    """1: prompts are cut from the finished conversation, as the runs of formats 1 to 4 were taught and scored."""
 
 
 def _as_it_is(_: Example, row: Encoded) -> Encoded:
