@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
+from statistics import fmean
 from typing import Any, ClassVar
 
 from parsp_mm.data.examples import Example
@@ -24,6 +26,30 @@ class Prediction:
     """Of an answer's beginning with each of the metric's `alternatives`."""
 
 
+# Far below what a test set can tell apart.
+NEGLIGIBLE_POINTS = 0.5
+
+
+class Fit(IntEnum):
+    """How well a metric suits some answers. `parsp init` picks the highest."""
+
+    NONE = 0
+    ANY = 1
+    """It scores any text."""
+    SEVERAL = 2
+    """Rows accept several answers."""
+    VOTES = 3
+    """Several people answered each question."""
+    PROSE = 4
+    SPEECH = 5
+    FORM = 6
+    """The answers have a form that it reads."""
+    NEEDED = 7
+    """Some rows' perfect answers are not their answers' text, as with boxes and calls."""
+    ONLY = 8
+    """Some rows can be scored by nothing else."""
+
+
 class Metric(ABC):
     """A task's score is the weighted mean of its rows' scores, which is what lets runs be compared row by row."""
 
@@ -34,7 +60,15 @@ class Metric(ABC):
     request: ClassVar[str] = ""
     """The `request` of rows that have none."""
     version: ClassVar[int] = 1
-    """Raise it when the same answer would get another score. A stored run then takes no new scores under it."""
+    """Raise it when the same answer would get another score. A stored task goes on being scored only if its stored
+    answers keep their scores."""
+    spare_tokens: ClassVar[int] = 3
+    """Decoded beyond the longest true answer, so that an answer that runs on is not cut back into a hit."""
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        """How well it suits these rows, each of which is one question. A subclass does not inherit the claim."""
+        return Fit.NONE
 
     @abstractmethod
     def score(self, example: Example, prediction: Prediction) -> float:
@@ -63,3 +97,15 @@ class Metric(ABC):
     def summary(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
         """Further figures, from a task's stored rows."""
         return {}
+
+
+def keeps_score(metric: Metric, questions: Sequence[Example], stored: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether answers that were scored under another `version` get the same mean now, so that both compare."""
+    # Only an answer's text is stored.
+    if metric.is_loss or len(questions) != len(stored):
+        return not stored
+    metric.prepare(questions)
+    pairs = [(example, Prediction(text=row["prediction"])) for example, row in zip(questions, stored, strict=True)]
+    weights = [row["weight"] and metric.weight(*pair) for pair, row in zip(pairs, stored, strict=True)]
+    now = fmean([metric.score(*pair) for pair in pairs], weights)
+    return abs(now - fmean([row["score"] for row in stored], [row["weight"] for row in stored])) <= NEGLIGIBLE_POINTS
