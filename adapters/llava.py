@@ -1,5 +1,4 @@
 from parsp_mm import VisionAdapter, register_adapter
-from parsp_mm.data.media.boxes import BOX_IN_HALVES
 from parsp_mm.model.vision_adapter import Pictures, Videos
 
 
@@ -21,10 +20,3 @@ class LlavaOnevision(Llava):
     """Pictures and videos. Each picture is tiled as if it were the row's only one."""
 
     parts = (Pictures, Videos)
-
-
-@register_adapter("llava-halves")
-class LlavaInHalves(Llava):
-    """Writes a box from coarse to fine."""
-
-    grounding = BOX_IN_HALVES

@@ -156,9 +156,7 @@ CONFIGS = {
     "FLMAudio": TEXT | FLM,
 }
 TYPES = {
-    "smolvlm-halves": "smolvlm",
     "smolvlm-centred": "smolvlm",
-    "llava-halves": "llava",
     "robobrain-2.0": "qwen2_5_vl",
     "robobrain-2.0-thinking": "qwen2_5_vl",
     "robobrain-2.5": "qwen3_vl",

@@ -17,7 +17,15 @@ from parsp_mm.model.wording import keep_wording
 
 NAMES = [name for name, adapter in registry.adapters.entries().items() if issubclass(adapter, VisionAdapter)]
 SIZE = (640, 300)
-adapter = cache(tiny_media.adapter)
+IN_HALVES = "llava, in a run that recorded no wording"
+
+
+@cache
+def adapter(name):
+    fitted = tiny_media.adapter("llava" if name == IN_HALVES else name)
+    if name == IN_HALVES:
+        keep_wording(fitted, {})
+    return fitted
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +62,7 @@ def test_a_place_survives_the_trip_through_the_tokenizer(picture, name, kind, ac
     ("name", "kind", "written"),
     [
         ("idefics3", "box", "box 3546"),
-        ("smolvlm-halves", "box", "left tall 1112"),
+        (IN_HALVES, "box", "left tall 1112"),
         ("llava", "affordance", "left bottom 3000"),
         ("qwen2_vl", "box", "<|box_start|>(100,200),(500,800)<|box_end|>"),
         ("qwen2_5_vl", "box", '{"bbox_2d": [11, 11, 56, 45], "label": "it"}'),
@@ -82,14 +90,14 @@ def test_resized_pixels_are_those_of_the_processors_grid(picture, tmp_path, opti
 @pytest.mark.parametrize(
     ("name", "text"),
     [("idefics3", text) for text in ("", "box 124", "box 12345")]
-    + [("llava-halves", text) for text in ("", "Yes.", "1247", "left tall 112", "left tall 11200", "left top 2000")]
+    + [(IN_HALVES, text) for text in ("", "Yes.", "1247", "left tall 112", "left tall 11200", "left top 2000")]
     + [("qwen3_vl", text) for text in ("[1, 2, 3]", "[500, 2, 3, 4]", "bbox_2d: none", "[1, 2, 3, 4")],
 )
 def test_an_answer_in_no_form_or_another_is_unreadable(picture, name, text):
     assert adapter(name).read(Example("it", image=picture, request="box"), text).box is None
 
 
-@pytest.mark.parametrize("name", ["idefics3", "llava-halves", "qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", ["idefics3", IN_HALVES, "qwen2_vl", "qwen2_5_vl"])
 @given(st.text("0123456789[](),.- e\n٣", max_size=30) | st.from_regex(r"(left|wide|right) (top|tall) [0-3]{4}"))
 def test_whatever_is_read_lies_in_the_picture(picture, name, text):
     box = adapter(name).read(Example("it", image=picture, request="box"), text).box

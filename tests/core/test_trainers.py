@@ -12,7 +12,7 @@ import tiny
 from parsp_mm import Learner, ParspError
 from parsp_mm.store.audit import audit_run
 
-PARSP = {"name": "parsp", "sparsity": 0.3, "rank": 12, "lr": 1e-2}
+PARSP = {"name": "parsp", "projection": "hard", "sparsity": 0.3, "rank": 12, "lr": 1e-2}
 QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
 PROBE = torch.tensor([[5, 80, 91, 17, 200]])
 TASK = tiny.task("animals", metric="nll")

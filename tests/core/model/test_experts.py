@@ -25,7 +25,8 @@ def test_a_neuron_is_its_experts_own_on_routed_tokens_and_silent_on_the_others()
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "olmoe"])
 @pytest.mark.parametrize(
-    ("method", "dtype"), [({}, "float32"), ({"sparsity": 0.3, "rank": 6, "lr": 1e-2}, "float32"), ({}, "bfloat16")]
+    ("method", "dtype"),
+    [({}, "float32"), ({"projection": "hard", "sparsity": 0.3, "rank": 6, "lr": 1e-2}, "float32"), ({}, "bfloat16")],
 )
 def test_routed_experts_learn_two_tasks_behind_a_frozen_router(family, method, dtype, tmp_path, no_figures):
     learner = Learner.from_pretrained(tiny.save(tmp_path / "model", family), method=method, dtype=dtype)

@@ -15,7 +15,7 @@ def test_skipping_frozen_layers_gives_the_plain_losses_with_fewer_passes(checkpo
     outcomes = []
     for least_share in (0.25, 2):
         monkeypatch.setattr(frozen_layers, "LEAST_SHARE", least_share)
-        method = {"sparsity": 0.1, "depth_cost": 100, "null_space": False, "lr": 1e-2}
+        method = {"projection": "hard", "sparsity": 0.1, "depth_cost": 100, "null_space": False, "lr": 1e-2}
         training = {"epochs": 4, "batch_size": 4, "gradient_checkpointing": checkpointing}
         learner = Learner(tiny.model(num_hidden_layers=4), tiny.tokenizer(), method=method, training=training)
         passes = []

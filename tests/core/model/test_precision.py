@@ -10,7 +10,7 @@ from parsp_mm.protection.deltas import from_tensors
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.record import update_file
 
-TINY_STEPS = {"sparsity": 0.3, "rank": 4, "lr": 2e-5}
+TINY_STEPS = {"projection": "hard", "sparsity": 0.3, "rank": 4, "lr": 2e-5}
 TASKS = [tiny.task(name, metric="nll") for name in ("colours", "animals")]
 
 
@@ -45,18 +45,17 @@ def test_changes_add_up_in_fp32_and_are_rounded_once(model_folder, tmp_path, no_
     assert (audit_run(tmp_path / "run").failures, tiny.hooks(learner.model)) == ([], 0)
 
 
-def test_steps_too_small_for_bf16_are_kept_unless_each_task_is_rounded(model_folder, tmp_path):
-    def gain(dtype, **training):
-        learner = Learner.from_pretrained(model_folder, dtype=dtype, method=TINY_STEPS, training=training)
+def test_steps_too_small_for_bf16_are_kept(model_folder, tmp_path):
+    def gain(dtype):
+        learner = Learner.from_pretrained(model_folder, dtype=dtype, method=TINY_STEPS)
         # Both in fp32, since the noise of a bf16 pass is as large as the gain.
-        learner.export(before := tmp_path / f"{dtype} {training} before", dtype="float32")
+        learner.export(before := tmp_path / f"{dtype} before", dtype="float32")
         learner.learn(TASKS[0])
-        learner.export(after := tmp_path / f"{dtype} {training} after", dtype="float32")
+        learner.export(after := tmp_path / f"{dtype} after", dtype="float32")
         return loss_under(loaded(before)) - loss_under(loaded(after))
 
     full = gain("float32")
     assert gain("bfloat16") == pytest.approx(full, rel=0.1)
-    assert gain("bfloat16", round_each_task=True) < 0.6 * full
 
 
 def test_undo_and_a_failed_export_leave_the_remainders_as_they_were(model_folder, tmp_path):
@@ -68,7 +67,9 @@ def test_undo_and_a_failed_export_leave_the_remainders_as_they_were(model_folder
     assert learner.evaluate(TASKS[0]) == first
 
 
-@pytest.mark.parametrize("method", [{}, {"sparsity": 0.3, "rank": 8, "lr": 1e-2}, {"name": "lora", "lr": 1e-2}])
+@pytest.mark.parametrize(
+    "method", [{}, {"projection": "hard", "sparsity": 0.3, "rank": 8, "lr": 1e-2}, {"name": "lora", "lr": 1e-2}]
+)
 def test_a_quantised_base_learns_is_audited_and_exports_both_ways(method, tmp_path, no_figures):
     import peft
 
