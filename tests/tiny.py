@@ -53,6 +53,10 @@ GEMMA4 = WIDE_HEADS | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, 
 GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 12}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
+GEMMA4_UNIFIED = WIDE_HEADS | {"global_head_dim": 16, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
+GRANITE4 = {"shared_intermediate_size": 80, "num_local_experts": 0, "num_experts_per_tok": 0, "logits_scaling": 1.5}
+GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "residual_multiplier": 0.6}
+GRANITE4 |= {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "attention_multiplier": 0.25}
 TOWER = {"hidden_size": 16, "intermediate_size": 32}
 QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 16}
 SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
@@ -85,8 +89,12 @@ CONFIGS = {
     "granite": SHAPE | {"residual_multiplier": 0.6, "logits_scaling": 1.5, "embedding_multiplier": 2.0},
     "phi3": SHAPE,
     "gpt2": {key: value for key, value in NO_GROUPS.items() if key != "intermediate_size"} | {"n_inner": 80},
-    # Families that the project does not ship.
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    "gemma4_unified": {"text_config": GEMMA4_UNIFIED},
+    "granitemoehybrid": SHAPE | GRANITE4,
     "gpt_neox": NO_GROUPS,
+    # Families that the project does not ship.
+    "persimmon": NO_GROUPS,
     "starcoder2": SHAPE,
     "helium": SHAPE | {"head_dim": 12},
     "bert": NO_GROUPS,

@@ -76,6 +76,7 @@ def _leave_format_4(stored: dict[str, Any]) -> None:
         # Its memory lacks what the newer defaults read.
         if place["method"].get("projection") == "damped":
             place["method"] = {"breadth": "narrow", "hold_outputs": False} | place["method"]
+    setup["prompt_rule"] = 1
     setup["adapter"] = IN_HALVES.get(setup["adapter"], setup["adapter"])
     if config.get("adapter") in IN_HALVES:
         config["adapter"] = "auto"

@@ -13,7 +13,7 @@ def found_again(path: str, homes: Sequence[str], home: Path | None) -> str:
     if home is None or not Path(path).is_absolute():
         return path
     places = [path, *(os.path.normpath(home / os.path.relpath(path, old)) for old in reversed(homes))]
-    return next((place for place in places if Path(Location.parse(place).path).exists()), path)
+    return next((place for place in places if Location.parse(place).exists), path)
 
 
 def follow_move(record: Record, home: Path) -> None:

@@ -41,14 +41,15 @@ class Setup:
     template_options: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: date.today().isoformat())
     """What a template takes for today."""
+    prompt_rule: int = 2
+    """Which rule cuts a prompt from its template."""
     wording: dict[str, Any] = field(default_factory=dict)
     """How the adapter asked for short answers and places, and wrote them."""
 
     @property
     def prompting(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("system", "max_tokens", "chat_template", "template_options", "date")
-        }
+        names = ("system", "max_tokens", "chat_template", "template_options", "date", "prompt_rule")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(kw_only=True)
@@ -90,7 +91,7 @@ class Entry:
 
     def task(self) -> Task:
         """A key that did not exist when it was stored has its default."""
-        return Task(**self.settings)
+        return Task.recorded(self.settings)
 
 
 @dataclass(kw_only=True)

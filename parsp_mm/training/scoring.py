@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parsp_mm.console import notice
+from parsp_mm.data.metric import keeps_score
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
 from parsp_mm.files import file_name
@@ -60,11 +61,21 @@ class Scorer:
     def _find(self, entry: Entry) -> Task | None:
         try:
             task = self._from_its_file(entry) or stored_test(self.run, entry)
-            require(metrics.get(task.metric).version == entry.metric_version, f"the metric {task.metric} has changed")
+            self._require_comparable(entry, task)
         except ParspError as error:
             notice(f"  {entry.name} is not scored: {error}")
             return None
         return task
+
+    def _require_comparable(self, entry: Entry, task: Task) -> None:
+        metric = metrics.get(task.metric)()
+        stored = (self.run.predictions(stage, entry.name) for stage in range(len(self.run.record.predictions)))
+        require(
+            metric.version == entry.metric_version
+            or all(keeps_score(metric, task.questions, rows) for rows in stored if rows),
+            f"the metric {task.metric} has changed, and would give its stored answers another score; "
+            "`parsp eval --after TASK` scores any stage by today's rule",
+        )
 
     def _from_its_file(self, entry: Entry) -> Task | None:
         task = self.known.get(entry.name) or entry.task()

@@ -106,7 +106,8 @@ def blocks_reach_residual(backbone: Backbone, rows: Sequence[Encoded]) -> None:
             end = end / layout.layer.get_buffer(scale).to(end)
         middle = found.inputs.get(layout.module("mlp_norm") or layout.layer)
         if layout.routed_experts is not None:
-            added["ffn"] = added.get("ffn", 0 * end) + found.outputs[layout.routed_experts]
+            routed = found.outputs[layout.routed_experts] * layout.field("residual_multiplier")
+            added["ffn"] = added.get("ffn", 0 * end) + routed
         spans = {"attention": (start, middle), "ffn": (middle, end)}
         if layout.field("mlp_norm") is None:
             added = {"ffn": sum(added.values(), 0 * end)}
