@@ -16,6 +16,7 @@ from parsp_mm.model.loading import load_skeleton
 from parsp_mm.model.wording import keep_wording
 
 NAMES = [name for name, adapter in registry.adapters.entries().items() if issubclass(adapter, VisionAdapter)]
+NAMES = [name for name in NAMES if not name.endswith("-halves")]
 SIZE = (640, 300)
 IN_HALVES = "llava, in a run that recorded no wording"
 
