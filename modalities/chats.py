@@ -1,149 +1,263 @@
-"""Conversations as OpenAI, TRL, ShareGPT, LLaVA and Alpaca write them."""
+"""Every way of writing turns, parts, calls and tools, translated into those that chat templates take.
 
-import ast
-import base64
-import json
-import re
-from collections.abc import Callable
-from contextlib import suppress
+A medium's part still holds its `file`, and any `offset`, `duration` or `end`.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from parsp_mm import ParspError
-from parsp_mm.data.conversations import MEDIA, Turn
-from parsp_mm.errors import require
+from parsp_mm.data.conversations import MEDIA, ROLES, Turn, check_depth
+from parsp_mm.errors import naming, require, unknown
 
-from .layouts import plain_name
+from .cells import is_empty, json_text, structured, truth_in, weight_in, whole_text, without_nulls
+from .layouts import snake_case
+from .leftovers import Fields, Leftovers
 from .records import with_numbers
 
-ROLES = {
+Part = dict[str, Any]
+
+CALLERS = ("function_call", "tool_call")
+ROLE_OF = {
+    **{role: role for role in ROLES},
     **dict.fromkeys(["human", "prompter"], "user"),
-    **dict.fromkeys(["gpt", "bot", "model", "chatgpt", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["gpt", "bot", "model", "ai", "chatgpt", "chatbot", *CALLERS], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
-KEYS = {
-    "from": "role",
-    "speaker": "role",
-    "value": "content",
-    "text": "content",
-    "thinking": "reasoning_content",
-    "reasoning": "reasoning_content",
-    "function_call": "tool_calls",
-    **dict.fromkeys(["train", "loss"], "weight"),
-}
-KEPT = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight")
-PARTS = {
+ROLE = ("role", "from", "speaker")
+CONTENT = ("content", "value", "text", "parts", "message", "refusal")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+CALLS = ("tool_calls", "function_call")
+WEIGHT = ("weight", "train", "loss", "loss_weight", "loss_mask", "trainable", "training")
+CALL_ID = ("call_id", "tool_call_id", "tool_use_id")
+# A part's kind, by its `type`, or where it has none by the key that holds its content.
+KIND_OF = {
     **{name: kind for kind in MEDIA for name in (kind, f"{kind}_url", f"input_{kind}")},
-    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
+    **dict.fromkeys(["inline_data", "file_data"], "file"),
+    **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
+    **dict.fromkeys(["tool_result", "function_response", "function_call_output"], "result"),
+    **dict.fromkeys(["thinking", "reasoning", "redacted_thinking"], "reasoning"),
+    **dict.fromkeys(["text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"], "text"),
 }
-MARKER = re.compile(rf"<({'|'.join(MEDIA)})>\n?")
-
-Files = dict[str, list[Any]]
-"""By kind, each file's path or bytes."""
 
 
-def structured(field: str, value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return parse(value) if value.strip() else None
-    raise ParspError(f"the {field} must be a list, or one written as JSON")
+def is_turns(value: Any) -> bool:
+    """One turn, or a list of them; and not an answer in JSON that has a key of the same name."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    fields = Fields(first)
+    if (role := fields.take(*ROLE)) is None:
+        return fields.take("type") in ("function_call", "reasoning")
+    return snake_case(str(role)) in ROLE_OF and any(name in fields.left for name in (*CONTENT, *CALLS))
 
 
-def tools_from(value: Any) -> list[dict[str, Any]]:
-    given = structured("tools", value) or []
-    tools = [with_numbers(structured("tools", tool)) for tool in (given if isinstance(given, list) else [given])]
-    require(all(isinstance(tool, dict) for tool in tools), "each tool must be a JSON schema")
-    return [_without_nulls(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools]
-
-
-def turns_from(field: str, value: Any, unused: Callable[[str, Any], None]) -> list[Turn]:
+def turns_from(field: str, value: Any, leftovers: Leftovers) -> list[Turn]:
     given = structured(field, value) or []
-    require(isinstance(given, list), f"the {field} must be a list of turns")
+    require(isinstance(given, list | dict), f"the {field} must be a list of turns")
     turns: list[Turn] = []
-    for one in given:
-        if isinstance(one, list) and len(one) == 2:
-            turns += [{"role": role, "content": text} for role, text in zip(("user", "assistant"), one, strict=True)]
-        else:
-            require(isinstance(one, dict), f"each turn of the {field} needs a role and a content")
-            turns.append(_turn(one, unused))
+    for number, one in enumerate(given if isinstance(given, list) else [given], start=1):
+        with naming(f"turn {number}" if field == "messages" else f"turn {number} of the {field}"):
+            for turn in _turns(one, leftovers):
+                turns += [_joined(turns.pop(), turn) if turns and _continues(turns[-1], turn) else turn]
     return turns
 
 
-def _turn(given: dict[str, Any], unused: Callable[[str, Any], None]) -> Turn:
-    turn = {KEYS.get(name := plain_name(key), name): value for key, value in given.items() if value is not None}
-    for key in [key for key in turn if key not in KEPT]:
-        unused(f"{key} (of a turn)", turn.pop(key))
-    role = plain_name(str(turn.get("role")))
-    if role in ("function_call", "tool_call"):
-        turn["tool_calls"] = turn.pop("content", None)
-    if calls := with_numbers(structured("tool calls", turn.get("tool_calls"))):
-        turn["tool_calls"] = _without_nulls(calls if isinstance(calls, list) else [calls])
-    content = turn.get("content", "")
-    if ROLES.get(role, role) == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(with_numbers(content), ensure_ascii=False)
-    weight = {"weight": with_numbers(turn["weight"])} if "weight" in turn else {}
-    return turn | weight | {"role": ROLES.get(role, role), "content": content}
+def content_from(value: Any, leftovers: Leftovers) -> list[Part]:
+    """Of a system prompt that is given apart from the turns."""
+    given = {"role": "system", **(value if isinstance(value, dict) else {"content": value})}
+    return [part for turn in _turns(given, leftovers) for part in turn["content"]]
+
+
+def _turns(given: Any, leftovers: Leftovers) -> list[Turn]:
+    """What the file has as one entry: a turn, a question with its answer, or an item such as a call."""
+    if isinstance(given, list | tuple) and len(given) == 2:
+        given = {"user": given[0], "assistant": given[1]}
+    require(isinstance(given, dict), "a turn needs a role and a content")
+    kind = snake_case(str(given.get("type")))
+    if not any(name in Fields(given).left for name in ROLE) and KIND_OF.get(kind) in ("call", "result", "reasoning"):
+        given = {"role": "assistant", "content": [given]}
+    with leftovers.within(given, "it") as fields:
+        if (role := fields.take(*ROLE, default=kind if kind in ROLE_OF else None)) is not None:
+            return _turn(snake_case(str(role)), fields, leftovers)
+        if "parts" in fields.left:
+            return _turn("user", fields, leftovers)
+        spoken = [{"role": name, "content": fields.take(name)} for name in list(fields.left) if name in ROLE_OF]
+        require(bool(spoken), f"it has no role; its fields are {', '.join(map(str, given))}")
+        # A table may have sorted the keys.
+        spoken.sort(key=lambda turn: ROLES.index(ROLE_OF[turn["role"]]))
+        return [turn for one in spoken for turn in _turns(one, leftovers)]
+
+
+def _turn(role: str, fields: Fields, leftovers: Leftovers) -> list[Turn]:
+    """A tool's results may be parts of another's turn, and each becomes a turn of its own."""
+    if role not in ROLE_OF:
+        raise ParspError(unknown("role", role, ROLES))
+    content, calls = fields.take(*CONTENT, default=""), fields.take(*CALLS)
+    if role in CALLERS and not calls:
+        content, calls = "", content
+    role = ROLE_OF[role]
+    is_data = role == "tool" or (role == "assistant" and isinstance(content, dict))
+    parts = _parts(json_text(content) if is_data and not _is_parts(content) else content, leftovers)
+    if calls := structured("tool calls", calls):
+        calls = [structured("tool calls", call) for call in (calls if isinstance(calls, list) else [calls])]
+        require(all(isinstance(call, dict) for call in calls), "a tool call needs a name")
+        parts += [_part({**call, "type": "tool_call"}, leftovers) for call in calls]
+    if (reasoning := fields.take(*REASONING)) is not None:
+        require(isinstance(reasoning, str), "the reasoning must be text")
+        parts.insert(0, {"type": "reasoning", "text": whole_text("reasoning", reasoning)})
+    results, thoughts, calls = (
+        [one for one in parts if one["type"] == kind] for kind in ("result", "reasoning", "call")
+    )
+    require(role == "assistant" or not calls, f"only the assistant makes calls, and this is the {role}'s turn")
+    said = [part for part in parts if part["type"] in ("text", *MEDIA)]
+    weight = 0 if truth_in(fields.take("masked")) else weight_in(fields.take(*WEIGHT))
+    turn = {
+        "role": role,
+        "content": said,
+        "reasoning_content": "\n\n".join(filter(None, (one["text"] for one in thoughts))) if thoughts else None,
+        "tool_calls": [one["call"] for one in calls] or None,
+        "tool_call_id": fields.take(*CALL_ID),
+        "name": fields.take("name"),
+        "weight": weight,
+    }
+    own = [] if results and not (said or calls or thoughts) else [turn]
+    return [_present(one) for one in (*(result["turn"] for result in results), *own)]
+
+
+def _continues(earlier: Turn, later: Turn) -> bool:
+    """A reply's reasoning, text and calls may each be written as a turn."""
+    is_same = earlier["role"] == later["role"] == "assistant" and earlier.get("weight", 1) == later.get("weight", 1)
+    return is_same and not (earlier["content"] and later["content"])
+
+
+def _joined(earlier: Turn, later: Turn) -> Turn:
+    lists = {key: [*earlier[key], *later[key]] for key in ("content", "tool_calls") if key in earlier and key in later}
+    thoughts = [turn["reasoning_content"] for turn in (earlier, later) if turn.get("reasoning_content")]
+    return earlier | later | lists | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {})
+
+
+def _kind(part: Mapping[str, Any]) -> str | None:
+    if part.get("type") is not None:
+        return KIND_OF.get(snake_case(str(part["type"])))
+    keys = {snake_case(str(key)) for key, value in part.items() if value is not None}
+    return next((kind for key, kind in KIND_OF.items() if key in keys), None)
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(one, dict) and one.get("type") in PARTS for one in content)
+    """And not data, such as a tool's rows, which may have a `text` of their own."""
+    parts = content if isinstance(content, list) else [content]
+    return isinstance(content, str) or all(
+        isinstance(part, dict) and _kind(part) and ("type" in part or _kind(part) == "result") for part in parts
+    )
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives every row the keys of all of them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+def _parts(content: Any, leftovers: Leftovers) -> list[Part]:
+    parts = [_part(part, leftovers) for part in (content if isinstance(content, list) else [content])]
+    return [part for part in parts if part.get("text") != ""]
 
 
-def with_places(turns: list[Turn], beside: Files) -> tuple[list[Turn], Files]:
-    """Give each file a part: where a part or a typed marker asks for it, or else at the start of the user's turn."""
-    waiting, files = {kind: list(beside.get(kind, ())) for kind in MEDIA}, Files({kind: [] for kind in MEDIA})
-
-    def place(kind: str, own: Any = None) -> dict[str, str]:
-        require(bool(own or waiting[kind]), f"the conversation has more places for {MEDIA[kind]} than the row has")
-        files[kind].append(own or waiting[kind].pop(0))
-        return {"type": kind}
-
-    def parts(part: Any) -> list[Any]:
-        kind = PARTS.get(part.get("type", "text")) if isinstance(part, dict) else "text"
-        if kind in MEDIA:
-            return [place(kind, _file_in(part, kind))]
-        text = part.get("text") if kind and isinstance(part, dict) else part
-        if not isinstance(text, str):
-            return [part]
-        found, start = [], 0
-        for mark in (mark for mark in MARKER.finditer(text) if waiting[mark[1]]):
-            found += [text[start : mark.start()], place(mark[1])]
-            start = mark.end()
-        return [one for one in (*found, text[start:]) if one]
-
-    placed = []
-    for turn in turns:
-        content = turn["content"] if isinstance(turn["content"], list) else [turn["content"]]
-        placed.append(turn | {"content": [one for part in content for one in parts(part)]})
-    for kind, left in waiting.items():
-        require(not (left and files[kind]), f"the row has more {MEDIA[kind]} than the conversation has places for")
-        if left and (first := next((turn for turn in placed if turn["role"] == "user"), None)):
-            first["content"], files[kind] = [*({"type": kind} for _ in left), *first["content"]], left
-    return placed, files
+def _part(given: Any, leftovers: Leftovers) -> Part:
+    if isinstance(given, str):
+        return {"type": "text", "text": whole_text("text", given)}
+    if not isinstance(given, dict) or (kind := _kind(given)) is None:
+        raise ParspError(f"a part is text, a medium, reasoning, a call or its result, not {str(given)[:80]}")
+    with leftovers.within(given, "a call" if kind == "call" else "a part") as fields:
+        fields.take("type")
+        return READERS.get(kind, _medium)(kind, fields, leftovers)
 
 
-def _file_in(part: dict[str, Any], kind: str) -> Any:
-    found = next(filter(None, (part.get(key) for key in (part["type"], kind, "url", "path"))), None)
-    if isinstance(found, dict) and "data" in found:
-        return _from_base64(found["data"])
-    found = found.get("url", found) if isinstance(found, dict) else found
-    if not isinstance(found, str):
-        return found
-    require(not found.startswith(("http:", "https:")), f"the {kind} is a web address; download it, and give its path")
-    return _from_base64(found.partition(",")[2]) if found.startswith("data:") else found.removeprefix("file://")
+def _text(_: str, fields: Fields, leftovers: Leftovers) -> Part:
+    text = fields.take("text", "value", "content", "refusal", default="")
+    if isinstance(text, dict):
+        return _part({"type": "text", **text}, leftovers)
+    require(isinstance(text, str), f"a part's text must be text, not {str(text)[:80]}")
+    return {"type": "reasoning" if fields.take("thought") else "text", "text": whole_text("text", text)}
 
 
-def _from_base64(text: Any) -> bytes:
-    try:
-        return base64.b64decode(text)
-    except (ValueError, TypeError):
-        raise ParspError("a file's data is not valid base64") from None
+def _reasoning(_: str, fields: Fields, leftovers: Leftovers) -> Part:
+    said = fields.take("thinking", "text", "content", "reasoning", "summary", default="")
+    # A summary of what is there in full, and reasoning that is encrypted.
+    fields.take("summary"), fields.take("data")
+    return {"type": "reasoning", "text": "\n\n".join(part.get("text", "") for part in _parts(said, leftovers))}
+
+
+def _call(kind: str, fields: Fields, leftovers: Leftovers) -> Part:
+    identity = fields.take(*CALL_ID, "id")
+    if isinstance(inner := fields.take("function", "function_call", "tool_use", "tool_call"), dict):
+        return _part(_present({"id": identity}) | inner | {"type": "tool_call"}, leftovers)
+    name, arguments = fields.take("name", "tool_name") or inner, fields.take("arguments", "args", "parameters", "input")
+    require(bool(name), "a tool call needs a name")
+    check_depth(arguments, f"the arguments of the call to {name}")
+    call = {"id": identity, "name": name, "arguments": arguments}
+    return {"type": kind, "call": with_numbers(_present(call))}
+
+
+def _result(kind: str, fields: Fields, leftovers: Leftovers) -> Part:
+    if isinstance(inner := fields.take("function_response", "tool_result"), dict):
+        return _part(inner | {"type": "tool_result"}, leftovers)
+    content = fields.take("content", "output", "response", "result", default="")
+    turn = {
+        "role": "tool",
+        "content": _parts(content if _is_parts(content) else json_text(content), leftovers),
+        "tool_call_id": fields.take(*CALL_ID, "id"),
+        "name": fields.take("name", "tool_name"),
+    }
+    return {"type": kind, "turn": turn}
+
+
+def _medium(kind: str, fields: Fields, leftovers: Leftovers) -> Part:
+    names = [name for name, own in KIND_OF.items() if own == kind]
+    file = fields.take(*names, "source", "url", "path", "file_uri", "value", f"{kind}_path")
+    if (data := fields.take("data")) is not None:
+        file = f"data:,{data}"
+    if kind == "file" and (media_type := fields.take("mime_type")) is not None:
+        kind = str(media_type).partition("/")[0]
+        require(kind in MEDIA, f"a file of the type {media_type} cannot be part of a turn")
+    with leftovers.within(fields.take("video_metadata", default={}), "a video") as about:
+        part = {
+            "type": kind,
+            "offset": fields.take("offset", f"{kind}_start", default=about.take("start_offset")),
+            "end": fields.take(f"{kind}_end", default=about.take("end_offset")),
+            "duration": fields.take("duration"),
+            "fps": fields.take("fps"),
+        }
+    # A data set's own cell has one of these keys.
+    if isinstance(file, dict) and not any(file.get(key) for key in ("bytes", "path", "array")):
+        with leftovers.within(file, "a file") as inner:
+            return _present(part) | _medium(kind, inner, leftovers)
+    require(kind in MEDIA, "a file needs its mimeType")
+    return _present(part | {"file": None if is_empty(file) else file})
+
+
+READERS: dict[str, Callable[[str, Fields, Leftovers], Part]] = {
+    "text": _text,
+    "reasoning": _reasoning,
+    "call": _call,
+    "result": _result,
+}
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def tools_from(value: Any) -> list[dict[str, Any]]:
+    """Each as OpenAI's chat completions have it."""
+    given = structured("tools", value) or []
+    tools = []
+    for entry in (structured("tools", tool) for tool in (given if isinstance(given, list) else [given])):
+        require(isinstance(entry, dict), "each tool must be a JSON schema")
+        check_depth(entry, "a tool's parameters")
+        entry = without_nulls(with_numbers(entry))
+        if declared := Fields(entry).take("function_declarations"):
+            tools += tools_from(declared)
+            continue
+        function = {
+            "parameters" if snake_case(key) in ("input_schema", "parameters_json_schema") else key: inner
+            for key, inner in entry.items()
+            if key not in ("type", "cache_control")
+        }
+        tools.append(entry if "function" in entry else {"type": "function", "function": function})
+        require("name" in tools[-1]["function"], f"the tool {json_text(entry)[:60]} is no function with a name")
+    return tools

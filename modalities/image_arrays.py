@@ -12,9 +12,9 @@ from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.data.media.images import image_file
 from parsp_mm.errors import first_line, require
 
+from .files import read_bytes, read_text
 from .layouts import expecting
 from .plain_pickles import read_plain_pickle
-from .records import read_bytes, read_text
 
 SIDE = 32
 PIXELS = ("images", "data")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from parsp_mm import Example, Source, register_format
 
+from .files import read_text
 from .layouts import visible_files
-from .records import read_text
 from .speech import spoken_or_written
 
 KINDS = {

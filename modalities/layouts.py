@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 from unicodedata import normalize
@@ -11,7 +12,9 @@ from parsp_mm import ParspError, Source
 from parsp_mm.data.media.cache import as_file
 from parsp_mm.errors import first_line, require
 
-from .records import Record, hub_records, json_values, parquet_records
+from .arrow_tables import hub_records, parquet_records
+from .files import is_visible
+from .records import Record, json_values
 
 FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
@@ -27,9 +30,16 @@ def expecting(where: object, what: str) -> Iterator[None]:
         raise ParspError(f"{where}: expected {what} ({first_line(error)})") from None
 
 
+@lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """Whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", column).strip("_").lower()
+    return re.sub(r"[\s\u200b\ufeff_-]+", "_", column).strip("_").lower()
+
+
+@lru_cache(maxsize=4096)
+def snake_case(name: str) -> str:
+    """As `plain_name`, with `toolCallId` in words too."""
+    return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
 
 
 def json_value(path: Path) -> Any:
@@ -52,8 +62,8 @@ def is_on(source: Source, option: str) -> bool:
 
 def table_records(source: Source) -> list[Record]:
     if source.dataset:
-        return hub_records(source.dataset, source.options.get("subset"), source.location)
-    return parquet_records(Path(source.location), bool)
+        return list(hub_records(source.dataset, source.options.get("subset"), source.location))
+    return list(parquet_records(Path(source.location)))
 
 
 def media_path(where: str, cell: Any, folder: Path) -> Path:
@@ -82,10 +92,5 @@ def find_folder(source: Source, beside: Path, usual: Sequence[str]) -> Path:
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:
-    """Without what file managers and archivers leave behind."""
     require(folder.is_dir(), f"{folder}: no such folder")
-    return sorted(
-        path
-        for path in folder.glob(pattern)
-        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
+    return sorted(path for path in folder.glob(pattern) if path.is_file() and is_visible(path.relative_to(folder)))

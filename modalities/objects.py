@@ -11,9 +11,9 @@ from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.console import notice
 from parsp_mm.errors import first_line, naming, require, unknown
 
+from .files import read_bytes, read_text
 from .label_folders import KINDS
 from .layouts import expecting, find_folder, is_on, json_value, media_path, visible_files
-from .records import read_bytes, read_text
 
 OPTIONS = ("names", "several")
 Found = tuple[Example, bool]

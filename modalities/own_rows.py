@@ -1,206 +1,218 @@
-"""A user's own rows, from a file or a hub data set: prompts with answers, conversations, or documents."""
+"""A user's own rows, from files or a hub data set: prompts with answers, conversations, or documents."""
 
-import re
-from collections.abc import Callable
-from dataclasses import replace
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from parsp_mm import Example, Source, register_format
+from parsp_mm import Example, ParspError, Source, register_format
 from parsp_mm.console import notice
-from parsp_mm.data.conversations import MEDIA, Turn, checked_turns, heading, text_of, untrained
-from parsp_mm.errors import naming, require
+from parsp_mm.data.conversations import MAX_DEPTH
+from parsp_mm.data.locations import matches
+from parsp_mm.data.media.cache import as_file
+from parsp_mm.errors import require
 
-from .cells import cells_in, file_in, numbers_in, seconds_in, text_in, texts_in
-from .chats import tools_from, turns_from, with_places
-from .columns import CORNERS, Leftovers, candidates, check_columns, is_complete, match
-from .records import Record, csv_records, ending_of, hub_records, json_records, parquet_records, whole_document
+from . import documents
+from .arrow_tables import hub_records, parquet_records
+from .cells import texts_in, without_nulls
+from .choices import Row, with_chosen_options
+from .columns import INPUTS, Columns, check_columns, is_header, match
+from .examples import example_from
+from .fields import fields_of
+from .files import ending_of, is_visible, read_text
+from .layouts import visible_files
+from .leftovers import Leftovers
+from .records import Record, json_records, with_numbers
+from .tables import csv_records, possible_headers, tab_counts
+from .workbooks import workbook_records
+from .wrappers import unwrapped
 
-Reader = Callable[[Path, Callable[[list[str]], bool]], list[Record]]
-Unused = Callable[[str, Any], None]
-
-READERS: dict[str, Reader] = {
-    "jsonl": json_records,
-    "ndjson": json_records,
-    "json": json_records,
-    "csv": csv_records,
-    "tsv": csv_records,
-    "txt": csv_records,
-    "md": whole_document,
-    "parquet": parquet_records,
+FORMAT_OF = {
+    **dict.fromkeys(["jsonl", "ndjson", "json"], "json"),
+    **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
+    **dict.fromkeys(["xlsx", "xlsm"], "xlsx"),
+    "parquet": "parquet",
+    **dict.fromkeys(documents.ENDINGS, "document"),
 }
+CONTAINERS = {list, dict}
+OPTIONS = ("first_option", "lists")
 
 
 @register_format("auto")
 def read_own_rows(source: Source) -> list[Example]:
-    """By the file's ending, or from the hub."""
-    if source.dataset:
-        source.check(options=["subset"])
-        check_columns(source)
-        return _examples(hub_records(source.dataset, source.options.get("subset"), source.location), source, Path())
-    path = Path(source.location)
-    ending = ending_of(path)
-    require(
-        ending in READERS or not path.is_file(),
-        f"{path}: cannot tell the format from the ending. Save it as JSONL, JSON, CSV or Parquet, or set `format`.",
-    )
-    return _read_file(READERS.get(ending, json_records), source)
+    """By each file's ending, or from the hub."""
+    if not source.dataset:
+        return _read_files(None, source)
+    source.check(options=["subset", *OPTIONS])
+    records = hub_records(source.dataset, source.options.get("subset"), source.location)
+    return _Reading(source).examples([(map(_unpadded, records), Path())])
 
 
-def _read_file(reader: Reader, source: Source) -> list[Example]:
-    source.check(options=["media"])
-    check_columns(source)
-    path = Path(source.location)
-    folder = path.resolve().parent / Path(source.options.get("media", "")).expanduser()
-    require(not source.options or folder.is_dir(), f"{path}: the option media names {folder}, which is no folder")
-    records = reader(path, lambda names: is_complete(candidates(names, source), source.needs_answers))
-    return _examples(records, source, folder)
+def _read_files(layout: str | None, source: Source) -> list[Example]:
+    files = _files(layout, source)
+    has_sheets = all(own == "xlsx" for own in files.values())
+    source.check(options=["media", *OPTIONS], parts=[source.part] if has_sheets else [])
+    return _Reading(source).examples((_records(path, own, source), _root(path, source)) for path, own in files.items())
 
 
-for _name in ("jsonl", "json", "csv", "parquet"):
-    register_format(_name)(partial(_read_file, READERS[_name]))
-register_format("document")(partial(_read_file, whole_document))
+for _name, _layout in (("jsonl", "json"), *((one, one) for one in FORMAT_OF.values())):
+    register_format(_name)(partial(_read_files, _layout))
 
 
-def _examples(records: list[Record], source: Source, folder: Path) -> list[Example]:
-    examples, known, leftovers = [], {}, Leftovers(source)
-    for where, row in records:
-        require(isinstance(row, dict), f"{where}: expected named columns such as `prompt` and `answer`")
-        if (names := tuple(row)) not in known:
-            known[names] = match(where, names, source)
-        for name in (name for name in names if name not in known[names].values()):
-            leftovers.add(where, name, row[name])
-        with naming(where):
-            fields = {field: row[name] for field, name in known[names].items()}
-            fields = _as_first_read(fields) if source.reading == 1 else fields
-            examples.append(replace(_example(fields, folder, partial(leftovers.add, "")), origin=where))
-    leftovers.report()
-    return examples if source.reading == 1 else _with_chosen_options(examples)
-
-
-def _as_first_read(row: dict[str, Any]) -> dict[str, Any]:
-    """A conversation is one exchange, whose system turn is the instruction, and no text is indented."""
-    if (turns := row.pop("messages", None)) and not row.get("answer"):
-        require(_is_turns(turns) and len(turns) in (2, 3), "under reading: 1, messages must be one exchange")
-        row |= zip(
-            ("instruction", "prompt", "answer")[-len(turns) :], (one.get("content") for one in turns), strict=True
+def _files(layout: str | None, source: Source) -> dict[Path, str]:
+    """Each with its format. A folder stands for its documents, and a glob for whatever it matches."""
+    found, place = matches(source.location), Path(source.location)
+    require(bool(found), f"{place}: no such file")
+    if found == [place] and not place.is_dir():
+        own = layout or _format_of(place, source)
+        require(
+            bool(own),
+            f"{place}: cannot tell the format from the ending. Save rows as JSONL, JSON, CSV, XLSX or Parquet, and a "
+            "document as text, Markdown, HTML, PDF or DOCX; or set `format`.",
         )
-    return {field: value.strip() if isinstance(value, str) else value for field, value in row.items()}
+        return {place: own}
+    require(layout in (None, "document") or not place.is_dir(), f"{place} is a folder; name its files, as in {place}/*")
+    visible = [one for one in found if one == place or is_visible(Path(one.name))]
+    paths = chain.from_iterable(visible_files(one, "**/*") if one.is_dir() else [one] for one in visible)
+    formats = {path: _format_of(path, source) for path in paths}
+    if not place.is_dir():
+        files = {path: layout or own for path, own in formats.items() if layout or own}
+    else:
+        files = {path: own for path, own in formats.items() if own == "document"}
+    left = [path for path in formats if path not in files]
+    endings = ", ".join(f"{count} {ending}" for ending, count in Counter(path.suffix for path in left).most_common(5))
+    if place.is_dir() and not layout:
+        # Its tables may well be a task's training and test rows.
+        require(
+            len(left) <= len(files) and not any(formats[path] for path in left),
+            f"{place} is a folder, and holds other files than documents ({endings}). Name a file in it or a glob, give "
+            "its layout as `format`, or set format: document to read its documents alone.",
+        )
+    require(bool(files), f"{place}: no file there holds rows or a document" + (f" ({endings})" if left else ""))
+    if left:
+        notice(f"{place}: files of other kinds are left out ({endings})")
+    return files
 
 
-def _example(row: dict[str, Any], folder: Path, unused: Unused) -> Example:
-    if "text" in row:
-        for field in row.keys() - {"text", "answer"}:
-            unused(field, row[field])
-        return Example(text=text_in("text", row["text"]), answer=text_in("answer", row.get("answer")))
-    row = {field: value for field, value in row.items() if value not in (None, "", [])}
-    if "chosen" in row:
-        unused("answer", row.pop("answer", None))
-        row["answer"] = row.pop("chosen")
-    files = {kind: cells_in(row.get(kind)) for kind in MEDIA}
-    is_chat = row.keys() & {"messages", "system", "history", "tools", "reasoning", "video"}
-    if is_chat or any(map(_is_turns, row.values())) or any(len(some) > 1 for some in files.values()):
-        return _conversation(row, files, folder, unused)
-    return _plain(row, {kind: file_in(kind, some[0], folder) for kind, some in files.items() if some}, folder)
+def _format_of(path: Path, source: Source) -> str:
+    if ending_of(path) != "txt":
+        return FORMAT_OF.get(ending_of(path), "")
+    # Spreadsheets save tables under this ending too.
+    text = read_text(path)
+    headers = (names for number, _, names in possible_headers(text) if number == 0 or len(names) > 1)
+    is_table = any(is_header(names, source) for names in headers) or tab_counts(text) in ({1}, {2}, {3})
+    return "csv" if is_table or source.columns or not source.needs_answers else "document"
 
 
-def _plain(row: dict[str, Any], files: dict[str, Any], folder: Path) -> Example:
-    prompt, instruction = _prompt(row), text_in("instruction", row.get("instruction"))
-    if not (prompt or files):
-        prompt, instruction = instruction, ""
-    if "audio" in files and "offset" in row:
-        from parsp_mm.data.media.sounds import stretch_file
-
-        seconds = seconds_in("duration", row["duration"]) if "duration" in row else None
-        files["audio"] = stretch_file(files["audio"], seconds_in("offset", row["offset"]), seconds)
-    # A decimal comma, unless it could mark thousands.
-    corners = [re.sub(r"^(\d+),(?!\d{3}$)(\d+)$", r"\1.\2", text_in(name, row.get(name))) for name in CORNERS]
-    others: dict[str, Any] = {
-        **{name: texts_in(name, row.get(name)) for name in ("choices", "answers")},
-        **{name: text_in(name, row.get(name)) for name in ("answer", "rejected", "answer_type", "group")},
-        "box": numbers_in(row.get("box")) or (corners if any(corners) else None),
-        "point": numbers_in(row.get("point")),
-        "heatmap": file_in("heatmap", row["heatmap"], folder) if "heatmap" in row else None,
-    }
-    return Example(prompt, instruction=instruction, **files, **others)
+def _root(path: Path, source: Source) -> Path:
+    """What a file's media are relative to."""
+    folder = path.resolve().parent / Path(source.options.get("media", "")).expanduser()
+    require(folder.is_dir(), f"{path}: the option media names {folder}, which is no folder")
+    return folder
 
 
-def _conversation(row: dict[str, Any], files: dict[str, list[Any]], folder: Path, unused: Unused) -> Example:
-    turns, answer = _turns(row, unused)
-    turns, files = with_places(turns, files)
-    turns = list(checked_turns(turns))
-    paths: dict[str, Any] = {MEDIA[kind]: [file_in(kind, one, folder) for one in some] for kind, some in files.items()}
-    rejected = row.get("rejected")
-    rejected = text_of(checked_turns(turns_from("rejected", rejected, unused))[-1]) if _is_turns(rejected) else rejected
-    others: dict[str, Any] = {"rejected": text_in("rejected", rejected), "group": text_in("group", row.get("group"))}
-    example = Example(answer=answer, messages=turns, tools=tools_from(row.get("tools")), **paths, **others)
-    is_exchange = [(turn["role"], len(turn)) for turn in turns] == [("user", 2), ("assistant", 2)]
-    is_medium_first = not example.files or (
-        len(example.files) == 1 and turns[0]["content"][0]["type"] in ("image", "audio")
-    )
-    if not (is_exchange and is_medium_first) or example.tools or answer:
-        return example
-    others |= {name: text_in(name, text_of(turn)) for name, turn in zip(("prompt", "answer"), turns, strict=True)}
-    others.update(example.files)
-    return Example(**others)
+def _records(path: Path, layout: str, source: Source) -> Iterable[Record]:
+    has_columns, every_row = partial(is_header, source=source), not source.needs_answers
+    if layout == "json":
+        return json_records(path, has_columns)
+    if layout == "csv":
+        return csv_records(path, has_columns, every_row=every_row)
+    if layout == "xlsx":
+        return workbook_records(path, has_columns, source.part, every_row=every_row)
+    if layout == "parquet":
+        return map(_unpadded, parquet_records(path))
+    if (text := documents.document_text(path)).strip():
+        return [(str(path), {"text": text})]
+    notice(f"{path} is empty, and left out")
+    return []
 
 
-def _turns(row: dict[str, Any], unused: Unused) -> tuple[list[Turn], str]:
-    """And the answer that the last of them is scored against, if that is not its own."""
-    turns = turns_from("history", row.get("history"), unused)
-    if "messages" in row or _is_turns(row.get("prompt")):
-        turns += turns_from("messages", row.pop("messages", None) or row.pop("prompt"), unused)
-        if not _is_turns(row.get("answer")) and not any(row.get("prompt") == turn["content"] for turn in turns):
-            unused("prompt", row.get("prompt"))
-        for field in ("instruction", "context", "choices"):
-            unused(field, row.get(field))
-        if "answer" in row and turns[-1:] and turns[-1]["role"] != "assistant":
-            turns = untrained(turns)
-    elif not _is_turns(row.get("answer")) or turns_from("answer", row["answer"], unused)[0]["role"] == "assistant":
-        lead = heading(text_in("instruction", row.get("instruction")), texts_in("choices", row.get("choices")))
-        turns.append({"role": "user", "content": "\n".join(filter(None, (lead, _prompt(row))))})
-    answer = ""
-    if _is_turns(row.get("answer")):
-        turns += turns_from("answer", row["answer"], unused)
-    elif turns and turns[-1]["role"] == "assistant":
-        answer = text_in("answer", row.get("answer"))
-    elif "answer" in row:
-        turns.append({"role": "assistant", "content": text_in("answer", row["answer"])})
-    require(bool(turns), "the conversation is empty")
-    if "reasoning" in row and turns[-1]["role"] == "assistant":
-        turns[-1].setdefault("reasoning_content", text_in("reasoning", row["reasoning"]))
-    if "system" in row and turns[0]["role"] == "system":
-        unused("system", None if row["system"] == turns[0]["content"] else row["system"])
-    elif "system" in row:
-        turns.insert(0, {"role": "system", "content": text_in("system", row["system"])})
-    return turns, answer
+def _unpadded(record: Record) -> Record:
+    """An Arrow table gives each turn and call the keys of all of them, as nulls."""
+    return record[0], {name: without_nulls(one) if isinstance(one, list) else one for name, one in record[1].items()}
 
 
-def _with_chosen_options(examples: list[Example]) -> list[Example]:
-    """An answer that is a number, among options that are not, is an option's index."""
-    counted = [row for row in examples if row.choices and row.answer.isascii() and row.answer.isdigit()]
-    if not counted or any(
-        row.answer not in row.choices and not row.answer.isdigit() for row in examples if row.choices
-    ):
+class _Reading:
+    """Of one split."""
+
+    def __init__(self, source: Source) -> None:
+        check_columns(source)
+        self.source, self.leftovers = source, Leftovers(source)
+        self.columns: dict[tuple[str, ...], Columns] = {}
+        self.left_out: dict[str, list[str]] = {}
+        self.faults: list[ParspError] = []
+
+    def examples(self, files: Iterable[tuple[Iterable[Record], Path]]) -> list[Example]:
+        examples = []
+        for records, folder in files:
+            for where, row in with_chosen_options(self._rows(records), self.source):
+                try:
+                    examples.append(self._example(where, row, folder))
+                except (ParspError, RecursionError) as error:
+                    raise _placed(error, where) from None
+        if self.faults and not self.columns:
+            raise self.faults[0]
+        self.leftovers.report()
+        for reason, places in self.left_out.items():
+            notice(f"{self.source.location}: rows left out, since {reason}: {len(places)}, first {places[0]}")
         return examples
-    if all(any(re.match(rf"\(?{row.answer}\b", choice) for choice in row.choices) for row in counted):
-        return examples
-    first = int(any(int(row.answer) == len(row.choices) for row in counted))
-    for row in counted:
-        is_index = first <= int(row.answer) < len(row.choices) + first
-        require(is_index, f"{row.origin}: the answer {row.answer} is neither an option nor the number of one")
-    notice(f"{counted[0].origin} and others: answers are taken as the numbers of options, counted from {first}.")
-    chosen = {id(row): row.choices[int(row.answer) - first] for row in counted}
-    return [replace(row, answer=chosen.get(id(row), row.answer)) for row in examples]
+
+    def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        for start, whole in records:
+            where, is_object = start, isinstance(whole, dict)
+            try:
+                is_flat = is_object and CONTAINERS.isdisjoint(map(type, whole.values()))
+                for where, record in [(start, whole)] if is_flat else unwrapped(start, whole, self.leftovers):
+                    if not self.source.needs_answers:
+                        yield where, self._request(where, record, whole if is_object and where == start else record)
+                    elif reason := _reason_to_leave_out(row := self._fields(record), record):
+                        self.left_out.setdefault(reason, []).append(where)
+                    else:
+                        yield where, row
+            except (ParspError, RecursionError) as error:
+                raise _placed(error, where) from None
+
+    def _columns(self, record: dict[str, Any]) -> Columns:
+        if (names := tuple(record)) not in self.columns:
+            self.columns[names] = match(names, self.source)
+        return self.columns[names]
+
+    def _fields(self, record: dict[str, Any]) -> dict[str, Any]:
+        return fields_of(record, self._columns(record), self.source, self.leftovers)
+
+    def _request(self, where: str, record: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """Each row is to get a line of its own, even one that lacks the columns, so long as some row has them."""
+        try:
+            self._columns(record)
+        except ParspError as error:
+            self.faults.append(_placed(error, where))
+            return {"record": _as_json(own)}
+        return self._fields(record) | {"weight": 1, "record": _as_json(own)}
+
+    def _example(self, where: str, row: dict[str, Any], folder: Path) -> Example:
+        if "record" not in row:
+            return example_from(row, folder, self.leftovers, origin=where)
+        if row.keys().isdisjoint({*INPUTS, "messages", "text", "completion"}):
+            return Example(origin=where, record=row["record"])
+        return example_from(row, folder, self.leftovers, origin=where, record=row["record"])
 
 
-def _is_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and bool({"role", "from"} & first.keys())
+def _reason_to_leave_out(row: dict[str, Any], record: dict[str, Any]) -> str:
+    if "weight" in row and not row["weight"]:
+        return "they are marked as bad or have no weight"
+    if "answer" not in row and "context" in row and "answers" in record and not texts_in("answers", record["answers"]):
+        return "their passage does not answer them"
+    return ""
 
 
-def _prompt(row: dict[str, Any]) -> str:
-    context = row.get("context")
-    contexts = texts_in("context", context) if isinstance(context, list) else [text_in("context", context)]
-    return "\n".join(filter(None, (*contexts, text_in("prompt", row.get("prompt")))))
+def _placed(error: Exception, where: str) -> ParspError:
+    return ParspError(f"{where}: {error if isinstance(error, ParspError) else f'nested over {MAX_DEPTH} levels deep'}")
+
+
+def _as_json(record: dict[str, Any]) -> dict[str, Any]:
+    """A file's bytes become its place in the cache."""
+    text = json.dumps(with_numbers(record), default=lambda one: str(as_file(one) if isinstance(one, bytes) else one))
+    return dict(json.loads(text, parse_constant=lambda _: None))

@@ -10,7 +10,7 @@ import numpy as np
 from parsp_mm import ParspError
 from parsp_mm.errors import first_line
 
-from .records import read_bytes
+from .files import read_bytes
 
 ARRAY_PARTS = {("numpy.core.multiarray", "_reconstruct"), ("numpy", "ndarray"), ("numpy", "dtype")}
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from parsp_mm import Example, Source, register_format
 from parsp_mm.errors import require
 
+from .files import read_text
 from .layouts import expecting, is_on, is_table, json_value, media_path, plain_name, table_records, visible_files
-from .records import csv_records, read_text
+from .tables import csv_records
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 FIRST_TRAINING_TAKE = 5
@@ -27,7 +28,7 @@ def read_minds14(source: Source) -> list[Example]:
         records, keys, folder = table_records(source), ("audio", "transcription", "intent_class"), path.parent
     else:
         keys, folder = ("filepath", "text_asr", "intent"), path.absolute().parent.parent / "audio"
-        records = csv_records(path, lambda names: set(keys) <= set(map(plain_name, names)))
+        records = list(csv_records(path, lambda names: set(keys) <= set(map(plain_name, names))))
     examples = []
     for where, row in records:
         with expecting(where, f"the columns {', '.join(keys)}"):

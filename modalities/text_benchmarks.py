@@ -10,7 +10,8 @@ from parsp_mm.errors import require, unknown
 
 from .layouts import expecting, is_on, json_value, visible_files
 from .own_rows import read_own_rows
-from .records import headless_rows, json_records
+from .records import json_records
+from .tables import headless_rows
 
 LETTERS = ("A", "B", "C", "D")
 CHOOSE_LETTER = "Answer the multiple-choice question with the letter of the right option."
@@ -23,9 +24,7 @@ def read_cl_benchmark(source: Source) -> list[Example]:
     source.check()
     path = Path(source.location)
     columns = {"prompt": "sentence", "answer": "label"}
-    rows = read_own_rows(
-        Source(location=source.location, columns=columns, ignore_columns=["*"], reading=source.reading)
-    )
+    rows = read_own_rows(Source(location=source.location, columns=columns, ignore_columns=["*"]))
     labels = json_value(path.with_name("labels.json"))
     require(isinstance(labels, list), f"{path.with_name('labels.json')}: expected a list of labels")
     labels = [composed(str(label).strip()) for label in labels]

@@ -20,7 +20,7 @@ def read_visual_instructions(source: Source) -> list[Example]:
     with expecting(path, "a list of rows"):
         rows = json_value(path)
         if "conversations" in rows[0]:
-            return read_own_rows(replace(source, options=options, ignore_columns=("id", *source.ignore_columns)))
+            return read_own_rows(replace(source, options=options))
     accepted = _references(path.parent / references, rows) if references else [[] for _ in rows]
     folder = path.parent / Path(options.get("media", "")).expanduser()
     return [

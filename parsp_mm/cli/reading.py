@@ -1,6 +1,7 @@
 """Commands that read a user's files, and load no model."""
 
 import json
+import sys
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -26,10 +27,11 @@ def init(
 
 @app.command()
 def data(
-    file: Annotated[str, typer.Argument(help="A file or folder; with --set dataset=NAME, a split.")],
+    file: Annotated[str, typer.Argument(help="A file, folder or glob; with --set dataset=NAME, a split.")],
     layout: Format = None,
     assignments: TaskKeys = None,
 ) -> None:
     """Print the rows as they are understood, as JSON Lines. Loads no model."""
-    for example in task_from(assignments, name=Path(file).name or "rows", train=file, format=layout).rows("train"):
-        print(json.dumps(example.to_dict(), ensure_ascii=False))
+    task = task_from(assignments, is_checked=False, name=Path(file).name or "rows", train=file, format=layout)
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    sys.stdout.writelines(f"{encode(example.to_dict())}\n" for example in task.rows("train"))

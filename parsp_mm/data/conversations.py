@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 from unicodedata import normalize
 
@@ -13,6 +14,9 @@ Turn = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MEDIA = {"image": "images", "audio": "audios", "video": "videos"}
+# Templates and parsers write nested values by recursion.
+MAX_DEPTH = 50
+NESTING = (Mapping, list, tuple)
 
 
 def checked_turns(given: object) -> tuple[Turn, ...]:
@@ -29,9 +33,10 @@ def _checked(given: object) -> Turn:
     if not isinstance(given, Mapping):
         raise ParspError("a turn has a role and a content")
     turn = {key: value for key, value in given.items() if value is not None}
-    require(turn.get("role") in ROLES, unknown("role", turn.get("role"), ROLES))
-    content = turn.get("content", "")
-    require(isinstance(content, str | list), f"the content must be text or a list of parts, not {content!r}")
+    if turn.get("role") not in ROLES:
+        raise ParspError(unknown("role", turn.get("role"), ROLES))
+    if not isinstance(content := turn.get("content", ""), str | list):
+        raise ParspError(f"the content must be text or a list of parts, not {content!r}")
     parts = [_part(part) for part in content] if isinstance(content, list) else [_part(content)]
     is_text = all(part["type"] == "text" for part in parts)
     turn["content"] = "".join(part["text"] for part in parts) if is_text else parts
@@ -57,19 +62,35 @@ def _call(given: object) -> dict[str, Any]:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(given, Mapping) or not isinstance(function, Mapping) or not function.get("name"):
         raise ParspError("a tool call needs a name")
-    arguments = function.get("arguments") or {}
+    arguments, what = function.get("arguments") or {}, f"the arguments of the call to {function['name']}"
+    if stray := next((key for key, value in function.items() if isinstance(value, Mapping) and value), None):
+        require(bool(arguments), f"{what} must be under `arguments`, not `{stray}`")
     try:
-        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        raise ParspError(f"the arguments of the call to {function['name']} are not valid JSON") from None
-    require(isinstance(arguments, Mapping), f"the arguments of the call to {function['name']} must have names")
+        # Logs often encode them a second time.
+        while isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
+    except ValueError:
+        raise ParspError(f"{what} are not valid JSON") from None
+    except RecursionError:
+        raise ParspError(f"{what}: nested over {MAX_DEPTH} levels deep") from None
+    require(isinstance(arguments, Mapping), f"{what} must have names")
+    check_depth(arguments, what)
     call = {"type": "function", "function": {"name": str(function["name"]), "arguments": dict(arguments)}}
     return ({"id": given["id"]} if given.get("id") else {}) | call
 
 
+def check_depth(value: object, what: str) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [one.values() if isinstance(one, Mapping) else one for one in level if isinstance(one, NESTING)]
+        if not (level := list(chain.from_iterable(level))):
+            return
+    raise ParspError(f"{what}: nested over {MAX_DEPTH} levels deep")
+
+
 def text_of(turn: Turn) -> str:
     content = turn["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return content if isinstance(content, str) else "".join([part.get("text", "") for part in content])
 
 
 def media_in(turns: Sequence[Turn]) -> list[str]:

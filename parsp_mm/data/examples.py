@@ -5,18 +5,32 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from parsp_mm.data.conversations import MEDIA, Turn, answer_of, checked_turns, is_trained, media_in, text_of, untrained
+from parsp_mm.data.conversations import (
+    MEDIA,
+    Turn,
+    answer_of,
+    check_depth,
+    checked_turns,
+    is_trained,
+    media_in,
+    text_of,
+    untrained,
+)
 from parsp_mm.data.media.boxes import Box
 from parsp_mm.errors import ParspError, require, unknown
 
 REQUESTS = ("short-answer", "box", "affordance")
-# Raise it when a reader gives other rows for the same file, and keep the old rule for the old number.
-READING = 2
 FILES = ("image", "audio", "heatmap")
+CONTENT = (
+    *("messages", "tools", *MEDIA.values(), "text", "prompt", "answer", "rejected", "instruction", "choices", *FILES),
+    *("answers", "answer_type", "box", "point", "request"),
+)
+_content_of = attrgetter(*CONTENT)
 
 
 def composed(text: str) -> str:
@@ -60,25 +74,36 @@ class Example:
     """Rows of one group, such as a speaker, stay together when a file is split."""
     origin: str = field(default="", kw_only=True, compare=False)
     """File and row, for messages."""
+    record: Mapping[str, Any] | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """Of a row that is only to be answered: its own columns, as JSON."""
 
     def __post_init__(self) -> None:
+        # A file can hold millions of rows, so nothing is done for a field that has its default.
         for name in ("prompt", "answer", "instruction", "text", "rejected"):
-            value = getattr(self, name)
-            require(isinstance(value, str), f"an Example's {name} must be text, not {value!r}")
-            object.__setattr__(self, name, composed(value))
-        for name in ("choices", "answers"):
-            value = getattr(self, name)
-            require(not isinstance(value, str), f"{name} must be a list, not {value!r}")
-            object.__setattr__(self, name, tuple(composed(str(one)) for one in value))
-        for name, count in (("box", 4), ("point", 2)):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, _numbers(name, value, count))
+            if not isinstance(value := getattr(self, name), str):
+                raise ParspError(f"an Example's {name} must be text, not {value!r}")
+            if type(value) is not str or not value.isascii():
+                object.__setattr__(self, name, composed(str(value)))
         if self.request and self.request not in REQUESTS:
             raise ParspError(unknown("request", self.request, REQUESTS))
+        if self.box is not None or self.point is not None:
+            for name, count in (("box", 4), ("point", 2)):
+                if (value := getattr(self, name)) is not None:
+                    object.__setattr__(self, name, _numbers(name, value, count))
+        for name in ("choices", "answers"):
+            if type(value := getattr(self, name)) is not tuple or value:
+                require(not isinstance(value, str), f"{name} must be a list, not text")
+                object.__setattr__(self, name, tuple(composed(str(one)) for one in value))
+        if (self.messages, self.tools, self.images, self.audios, self.videos) != ((), (), (), (), ()):
+            self._check_conversation()
+
+    def _check_conversation(self) -> None:
         object.__setattr__(self, "messages", checked_turns(self.messages))
         for name in ("tools", *MEDIA.values()):
             require(isinstance(getattr(self, name), list | tuple), f"{name} must be a list")
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        for tool in self.tools:
+            check_depth(tool, "a tool's parameters")
         for kind, name in MEDIA.items():
             places, files = media_in(self.messages).count(kind), len(getattr(self, name))
             require(places == files, f"the conversation has {places} places for {name}, and the row has {files}")
@@ -93,6 +118,10 @@ class Example:
     @property
     def is_document(self) -> bool:
         return bool(self.text) and not self.answer
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.prompt or self.text or self.messages or self.image or self.audio)
 
     def part(self, start: int, end: int, *, trained_from: int) -> "Example":
         """Some turns of a conversation, after its system turn, with only the media that they use."""
@@ -112,7 +141,7 @@ class Example:
                 prompt=text_of(self.messages[max(0, at - 1)]),
                 answer=self.answer or answer_of(self.messages[at]),
             )
-            for at in (trained[-1:] if self.answer else trained)
+            for at in (trained[-1:] if self.answer or self.answers else trained)
         ] or [self]
 
     @property
@@ -123,24 +152,12 @@ class Example:
         """The content, in the form of a user's own row."""
         is_plain = not (self.messages or self.text)
         row: dict[str, Any] = {"prompt": self.prompt, "answer": self.answer} if is_plain else {}
-        optional = {
-            "messages": list(self.messages),
-            "tools": list(self.tools),
-            **{name: [os.fspath(path) for path in getattr(self, name)] for name in MEDIA.values()},
-            "text": self.text,
-            "prompt": self.prompt,
-            "answer": self.answer,
-            "rejected": self.rejected,
-            "instruction": self.instruction,
-            "choices": list(self.choices),
-            **{name: os.fspath(getattr(self, name) or "") for name in FILES},
-            "answers": list(self.answers),
-            "answer_type": self.answer_type,
-            "box": list(self.box or ()),
-            "point": list(self.point or ()),
-            "request": self.request,
-        }
-        return row | {name: value for name, value in optional.items() if value}
+        for name, value in zip(CONTENT, _content_of(self), strict=True):
+            if value and name in MEDIA.values():
+                row[name] = [os.fspath(path) for path in value]
+            elif value:
+                row[name] = list(value) if isinstance(value, tuple) else os.fspath(value) if name in FILES else value
+        return row
 
 
 def _numbers(name: str, given: Any, count: int) -> tuple[float, ...]:
@@ -165,8 +182,8 @@ class Source:
     """Field of `Example` -> the column that holds it."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Settings that only one format knows."""
-    reading: int = READING
     needs_answers: bool = True
+    """False if the rows are only to be answered."""
     asks: bool = True
     """Whether a field that may change a row's meaning stops the read. Otherwise it is left out, and named."""
     ignore_columns: Sequence[str] = ()

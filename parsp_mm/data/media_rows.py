@@ -17,6 +17,8 @@ SIDE = re.compile(r"\b(left|right)(?=\b|most|hand)", re.IGNORECASE)
 
 
 def with_checked_media(example: Example) -> Example:
+    if not (example.image or example.audio or example.messages or example.has_place):
+        return example
     with naming(example.origin):
         for kind, path in example.files:
             if kind == "audio":

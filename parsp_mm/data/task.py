@@ -12,13 +12,13 @@ from statistics import mode
 from typing import Any, Literal
 
 from parsp_mm.data.conversations import MEDIA, answer_of, heading, is_trained, preceded, text_of
-from parsp_mm.data.examples import FILES, READING, Example, Source, composed
+from parsp_mm.data.examples import FILES, Example, Source, composed
 from parsp_mm.data.locations import Location
 from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media_rows import mirror_images, with_checked_media, without_long_clips
 from parsp_mm.data.metric import Metric
 from parsp_mm.data.text import encoded_as
-from parsp_mm.errors import ParspError, naming, require, require_positive, unknown
+from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.hashing import digest, sample
 from parsp_mm.registry import formats, metrics
 
@@ -65,11 +65,9 @@ class Task:
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """For the format's reader."""
     ignore_columns: Sequence[str] = field(default=(), kw_only=True)
-    """Columns to leave out. `*` is all that `columns` does not name."""
+    """Columns, or fields of turns, to leave out. `*` is all that `columns` does not name."""
     encoding: str | None = field(default=None, kw_only=True)
     """Of a text file. By default it is detected."""
-    reading: int = field(default=READING, kw_only=True)
-    """The version of the readers' rules."""
     instruction: str = field(default="", kw_only=True)
     """Stands before the prompt of rows that have none."""
     choices: Sequence[str] = field(default=(), kw_only=True)
@@ -113,7 +111,6 @@ class Task:
             group = CLASS_GROUP.fullmatch(self.classes)
             is_group = group is not None and 0 < int(group[1]) <= int(group[2])
             require(is_group, f"classes must be a list of answers or a group such as 3/10, not {self.classes!r}")
-        require(self.reading in range(1, READING + 1), f"reading must be from 1 to {READING}, not {self.reading}")
         limits = [f"max_{split}_rows" for split in SPLITS]
         require_positive(self, *limits, "max_text_tokens", "max_new_tokens", "max_seconds", "lr", "epochs")
 
@@ -136,17 +133,15 @@ class Task:
         return [question for row in self.rows("test") for question in row.questions()]
 
     def requests(self) -> list[Example]:
-        """The test rows, to be answered: they need no answers. A conversation is asked for its last turn."""
+        """The test rows, to be answered: they need no answers, and may be blank."""
         rows = [row for text in as_locations(self.test) for row in self._read_location(text, needs_answers=False)]
-        asked = []
-        for row in sample(rows, self.max_test_rows, ROW_LIMIT_SEED):
-            if row.messages:
-                last = len(row.messages) - 1
-                row = row.part(0, last + 1, trained_from=last)
-            else:
-                row = replace(row, instruction=row.instruction or self.instruction, choices=row.choices or self.choices)
-            asked.append(with_checked_media(replace(row, request=row.request or metrics.get(self.metric).request)))
-        return asked
+        return [with_checked_media(row) for row in sample(rows, self.max_test_rows, ROW_LIMIT_SEED)]
+
+    def as_asked(self, row: Example) -> Example:
+        """A row that needs no answer, in the words in which the task asks its own; of a conversation, its last turn."""
+        row = self._instructed(replace(row, request=row.request or metrics.get(self.metric).request))
+        last = len(row.messages) - 1
+        return row.part(0, last + 1, trained_from=last) if row.messages else row
 
     def digests(self) -> dict[str, str]:
         """Read and check everything, and identify each split's content."""
@@ -228,7 +223,12 @@ class Task:
             examples = [row for row in examples if row.answer in self._kept_answers]
             require(bool(examples), f"task '{self.name}': no {split} row has one of its classes")
         metric = metrics.get(self.metric)()
-        completed = [self._complete(row, metric) for row in examples]
+        completed = []
+        for row in examples:
+            try:
+                completed.append(self._complete(row, metric))
+            except ParspError as error:
+                raise ParspError(f"{row.origin}: {error}") from None
         # Only the rows that are used: decoding every picture of a large set would take an hour.
         used = sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
         if self.stretch and split == "train":
@@ -249,7 +249,6 @@ class Task:
             dataset=self.dataset,
             columns=self.columns,
             options=self.options,
-            reading=self.reading,
             needs_answers=needs_answers,
             asks=self._asks and needs_answers,
             ignore_columns=self.ignore_columns,
@@ -263,46 +262,58 @@ class Task:
         return examples
 
     def _complete(self, example: Example, metric: Metric) -> Example:
-        with naming(example.origin):
-            length = sum(
-                map(len, (example.prompt, example.answer, example.instruction, example.text, *example.choices))
-            )
-            length += len(json.dumps(example.messages, ensure_ascii=False, default=str)) if example.messages else 0
-            require(
-                length <= MAX_ROW_CHARACTERS, f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}"
-            )
-            if example.messages or example.text:
-                return self._complete_without_prompt(example, metric)
-            answer = example.answer or (mode(example.answers) if example.answers else "")
-            request = example.request or metric.request or ("box" if example.has_place and not answer else "")
-            if request in ("box", "affordance"):
-                require(example.has_place, "the row has no box, point or heatmap")
-                require(bool(example.prompt.strip()), "the prompt is empty; it must say what is to be found")
-            else:
-                require(bool(answer.strip()), "the answer is empty")
-            require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")
-            instruction, choices = example.instruction or self.instruction, example.choices or self.choices
-            example = replace(example, answer=answer, request=request, instruction=instruction, choices=choices)
-            metric.check(example)
+        length = sum(map(len, (example.prompt, example.answer, example.instruction, example.text, *example.choices)))
+        length += len(json.dumps(example.messages, ensure_ascii=False, default=str)) if example.messages else 0
+        if length > MAX_ROW_CHARACTERS:
+            raise ParspError(f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}")
+        if example.messages:
+            example = _with_reply(example)
+        elif example.text:
+            require(bool(example.text.strip()), "the text is empty")
+        else:
+            example = _with_answer(example, metric)
+        example = self._instructed(example)
+        if type(metric).check is not Metric.check and not example.is_document:
+            for question in example.questions():
+                metric.check(question)
         return example
 
-    def _complete_without_prompt(self, example: Example, metric: Metric) -> Example:
-        if example.text:
-            require(bool(example.text.strip()), "the text is empty")
+    def _instructed(self, example: Example) -> Example:
+        if example.text or not (self.instruction or self.choices or example.messages):
+            return example
+        instruction, choices = example.instruction or self.instruction, example.choices or self.choices
+        if not example.messages:
+            return replace(example, instruction=instruction, choices=choices)
+        if not (lead := heading(instruction, choices)):
             return example
         turns = list(example.messages)
-        if example.answer and turns[-1]["role"] != "assistant":
-            turns.append({"role": "assistant", "content": example.answer})
-        require(any(map(is_trained, turns)), "the conversation has no turn of the assistant to train or score")
-        for number, turn in enumerate(turns, start=1):
-            require(not is_trained(turn) or bool(answer_of(turn).strip()), f"turn {number}: the answer is empty")
-        lead = heading(example.instruction or self.instruction, example.choices or self.choices)
-        if lead and (first := next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)) is not None:
+        if (first := next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)) is not None:
             turns[first] = preceded(turns[first], f"{lead}\n")
-        example = replace(example, messages=turns, instruction="", choices=())
-        for question in example.questions() if type(metric).check is not Metric.check else ():
-            metric.check(question)
-        return example
+        return replace(example, messages=turns, instruction="", choices=())
+
+
+def _with_answer(example: Example, metric: Metric) -> Example:
+    answer = example.answer or (mode(example.answers) if example.answers else "")
+    request = example.request or metric.request or ("box" if not answer and example.has_place else "")
+    if request in ("box", "affordance"):
+        require(example.has_place, "the row has no box, point or heatmap")
+        require(bool(example.prompt.strip()), "the prompt is empty; it must say what is to be found")
+    else:
+        require(bool(answer.strip()), "the answer is empty")
+    require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")
+    is_same = answer == example.answer and request == example.request
+    return example if is_same else replace(example, answer=answer, request=request)
+
+
+def _with_reply(example: Example) -> Example:
+    if (example.answer or example.answers) and example.messages[-1]["role"] != "assistant":
+        reply = {"role": "assistant", "content": example.answer or mode(example.answers)}
+        example = replace(example, messages=[*example.messages, reply])
+    require(any(map(is_trained, example.messages)), "the conversation has no turn of the assistant to train or score")
+    replies = (turn for turn in example.messages if turn["role"] == "assistant")
+    for number, turn in enumerate(replies, start=1):
+        require(not is_trained(turn) or bool(answer_of(turn).strip()), f"reply {number}: the answer is empty")
+    return example
 
 
 def as_locations(rows: Rows) -> list[str]:

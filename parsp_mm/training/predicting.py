@@ -2,58 +2,137 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+from filelock import lock_descriptor
 from transformers import TextStreamer
 
 from parsp_mm.console import notice, progress
 from parsp_mm.data.conversations import Turn
 from parsp_mm.data.examples import Example
+from parsp_mm.data.media.cache import content_key
+from parsp_mm.data.metric import Prediction
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest
-from parsp_mm.model.batches import ROWS_PER_PASS, Encoded
-from parsp_mm.model.decoding import answer
+from parsp_mm.model.batches import Encoded
+from parsp_mm.model.decoding import answer_with_confidence
+from parsp_mm.store.record import apart_file, heads_file
 from parsp_mm.training.course import Course
 
+# Enough for rows that begin alike or are as long to meet in a pass, and few enough that a kill loses little.
+ROWS_AT_ONCE = 256
+JOB = "_job"
 
-def predictions(course: Course, task: Task, examples: Sequence[Example], limit: int) -> Iterator[dict[str, Any]]:
-    """In the rows' order."""
+
+def answered(
+    course: Course, examples: Sequence[Example], rows: Sequence[Encoded], limit: int
+) -> list[tuple[Prediction, float]]:
+    """For each row, the answer and its confidence: the model's probability of writing just that, and stopping."""
     backbone = course.backbone
-    rows = [backbone.encode(example, task.max_text_tokens, task.cut) for example in examples]
-    if cut := sum(row.was_cut for row in rows):
-        notice(f"{cut} of {len(rows)} prompts are over their limit and are shortened")
-    for start in progress(range(0, len(rows), ROWS_PER_PASS), "predicting"):
-        some = rows[start : start + ROWS_PER_PASS]
-        texts: dict[int, str] = {}
-        with course.answering():
-            for group in backbone.passes(some, limit):
-                texts |= dict(zip(group, answer(backbone, [some[at] for at in group], limit), strict=True))
-        for at, example in enumerate(examples[start : start + ROWS_PER_PASS]):
-            found = backbone.read(example, texts[at])
-            place = {"predicted_box": found.box} if found.box else {}
-            yield {key: value for key, value in example.to_dict().items() if value} | {
-                "prediction": found.text.strip(),
-                **place,
-            }
+    found: dict[int, tuple[str, float]] = {}
+    backbone.prepare(rows)
+    with course.answering():
+        for group in backbone.passes(rows, limit):
+            found |= zip(group, answer_with_confidence(backbone, [rows[at] for at in group], limit), strict=True)
+    return [(backbone.read(example, found[at][0]), found[at][1]) for at, example in enumerate(examples)]
 
 
-def write_predictions(course: Course, task: Task, examples: Sequence[Example], limit: int, file: Path) -> None:
-    """Each line says which model, rows and limit it is from, so that only the same job goes on with the file."""
-    job = digest(course.fingerprint, course.stage, [one.to_dict() for one in examples], limit)[:12]
+def encoded(course: Course, task: Task, examples: Sequence[Example]) -> list[Encoded]:
+    rows = [course.backbone.encode(example, task.max_text_tokens, task.cut) for example in examples]
+    if cut := [example.origin for example, row in zip(examples, rows, strict=True) if row.was_cut]:
+        which = f"{len(cut)} of {len(rows)} prompts, first {cut[0]}, are" if len(rows) > 1 else "The prompt is"
+        notice(f"{which} over the limit of tokens, and shortened.")
+    return rows
+
+
+def predictions(
+    course: Course, task: Task, requests: Sequence[Example], limit: int, done: int = 0
+) -> Iterator[dict[str, Any]]:
+    """A line for each row after the first `done`, in order. A blank row has no prediction."""
+    # From the start of a group, since a confidence's last digits depend on the rows beside it.
+    starts = range(done - done % ROWS_AT_ONCE, len(requests), ROWS_AT_ONCE) if done < len(requests) else range(0)
+    asked = {
+        at: task.as_asked(row) for at, row in enumerate(requests) if starts and at >= starts[0] and not row.is_blank
+    }
+    rows = dict(zip(asked, encoded(course, task, list(asked.values())), strict=True))
+    for start in progress(starts, "predicting"):
+        group = range(start, min(start + ROWS_AT_ONCE, len(requests)))
+        some = [at for at in group if at in asked]
+        found = answered(course, [asked[at] for at in some], [rows[at] for at in some], limit) if some else []
+        answers = dict(zip(some, found, strict=True))
+        yield from (_line(requests[at], *answers.get(at, (None, None))) for at in group if at >= done)
+
+
+def _line(request: Example, prediction: Prediction | None, confidence: float | None) -> dict[str, Any]:
+    added: dict[str, Any] = {
+        "prediction": prediction and prediction.text.strip(),
+        "confidence": confidence and float(f"{confidence:.4g}"),
+        **({"predicted_box": prediction.box} if prediction and prediction.box else {}),
+    }
+    own = (
+        {key: value for key, value in request.to_dict().items() if value} if request.record is None else request.record
+    )
+    line = {}
+    for name, value in own.items():
+        # The input may be an earlier output.
+        while name in added or name == JOB or name in line:
+            name = f"input_{name}"
+        line[name] = value
+    return line | added
+
+
+def write_predictions(course: Course, task: Task, requests: Sequence[Example], limit: int, file: Path) -> None:
+    """Each line names its job, so that only the same job goes on with the file."""
+    job = {JOB: _job(course, task, requests, limit)}
+    start, done, size = json.dumps(job)[:-1].encode(), 0, 0
+    with _alone_with(file) as lines:
+        for line in lines:
+            is_whole = line.endswith(b"\n")
+            require(
+                line.startswith(start) or (not is_whole and start.startswith(line)),
+                f"{file} holds something other than these predictions; choose another file",
+            )
+            done, size = done + is_whole, size + is_whole * len(line)
+        lines.truncate(size)
+        for row in predictions(course, task, requests, limit, done):
+            lines.write(json.dumps(job | row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            lines.flush()
+
+
+def _job(course: Course, task: Task, requests: Sequence[Example], limit: int) -> str:
+    """A digest of all that the lines depend on."""
+    setup, stage = course.record.setup, course.stage
+    apart = [course.record.files.get(name) for name in (apart_file(stage), heads_file(stage))]
+    model = (
+        course.fingerprint,
+        stage,
+        apart,
+        setup.prompting,
+        setup.wording,
+        setup.processor,
+        course.backbone.dtype_name,
+    )
+    rows = [
+        digest(row.record, task.as_asked(row).to_dict(), [content_key(path) for _, path in row.files])
+        for row in requests
+    ]
+    return digest(model, rows, task.max_text_tokens, task.cut, limit)[:12]
+
+
+@contextmanager
+def _alone_with(file: Path) -> Iterator[BinaryIO]:
+    """Open to be read from its start and added to. The lock goes with the process, however that ends."""
     try:
-        *done, unfinished = (file.read_bytes() if file.exists() else b"").split(b"\n")
-        start = json.dumps({"job": job})[:-1].encode()
-        is_ours = all(line.startswith(start) for line in done) and start.startswith(unfinished[: len(start)])
-        require(is_ours, f"{file} holds something other than these predictions; choose another file")
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") as lines:
-            lines.truncate(sum(map(len, done)) + len(done))
-            for row in predictions(course, task, examples[len(done) :], limit):
-                lines.write(json.dumps({"job": job} | row, ensure_ascii=False).encode() + b"\n")
-                lines.flush()
+        with file.open("a+b") as lines:
+            is_locked = lock_descriptor(lines.fileno(), blocking=False)
+            require(is_locked, f"another process is writing to {file}; wait for it or stop it")
+            lines.seek(0)
+            yield lines
     except OSError as error:
         raise ParspError(f"cannot write {file}: {error.strerror}") from error
 
@@ -61,10 +140,11 @@ def write_predictions(course: Course, task: Task, examples: Sequence[Example], l
 def streamed_reply(course: Course, turns: Sequence[Turn], limit: int) -> str:
     """Printed as it is written. A long conversation loses its earliest turns."""
     backbone = course.backbone
-    require(not backbone.task_heads, "a classifier cannot chat")
-    row: Encoded = backbone.encode(
-        Example(messages=turns) if backbone.prompter.template else Example(turns[-1]["content"])
-    )
+    last = Example(turns[-1]["content"])
+    if (row := backbone.encode(last)).was_cut:
+        notice("That is over the limit of tokens, so the model reads it without its middle and without earlier turns.")
+    elif backbone.prompter.template and (row := backbone.encode(Example(messages=turns))).was_cut:
+        notice("The conversation is over the limit of tokens, so the model no longer reads its earliest turns.")
     prompt, tokenizer = torch.tensor([row.prompt], device=backbone.device), backbone.prompter.tokenizer
     backbone.model.generation_config = backbone.greedy_config
     with course.answering():

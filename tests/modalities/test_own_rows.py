@@ -55,7 +55,8 @@ FAULTS = {
     "media.csv": ("prompt,answer,image\na,b,gone.png", "line 2: the image .*gone.png does not exist"),
     "chat.jsonl": (json.dumps({"messages": CHATS[0]["messages"][:1]}), "no turn of the assistant"),
     "broken.parquet": ("text", "not a readable Parquet file"),
-    "sheet.xlsx": ("text", "cannot tell the format"),
+    "sheet.xlsx": ("text", "not a readable workbook"),
+    "sheet.ods": ("text", "cannot tell the format"),
 }
 
 

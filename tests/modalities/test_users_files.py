@@ -111,13 +111,6 @@ def test_preferences_need_a_trainer_of_the_users_own(parsp, config):
     assert (outcome.status, "a trainer of your own" in outcome.err) == (2, True)
 
 
-def test_the_first_reading_gives_the_rows_that_old_runs_recorded():
-    assert rows("system-turn.jsonl", reading=1)[0].instruction == "You are AcmeBot."
-    assert rows("passage-column.jsonl", reading=1)[0].prompt == "is the shop open"
-    assert rows("choice-by-index.jsonl", reading=1)[0].answer == "1"
-    assert rows("indented-code.jsonl", reading=1)[0].answer.startswith("y = ")
-
-
 @pytest.mark.parametrize(
     ("text", "score", "malformed"),
     [
