@@ -2,8 +2,10 @@
 
 from . import (
     captions,
+    facts,
     final_answer,
     generation,
+    json_fields,
     places,
     short_answers,
     speech,
@@ -15,8 +17,10 @@ from . import (
 
 __all__ = [
     "captions",
+    "facts",
     "final_answer",
     "generation",
+    "json_fields",
     "places",
     "short_answers",
     "speech",

@@ -1,7 +1,6 @@
 """CIDEr-D (Vedantam et al. 2015). Its usual library is unkept, and brings 100 MB of Java."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -11,23 +10,22 @@ from typing import Any
 from parsp_mm import Example, Metric, Prediction, register_metric
 
 from .generation import count_grams
+from .words import plain_words
 
 LENGTHS = range(1, 5)
 LENGTH_SPREAD = 6.0
 Gram = tuple[str, ...]
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
-
-
 def _references(example: Example) -> list[list[str]]:
-    return list(map(_words, example.answers or [example.answer]))
+    return list(map(plain_words, example.answers or [example.answer]))
 
 
 @register_metric("cider")
 class Cider(Metric):
     """CIDEr-D times 100, so it can exceed 100. BLEU-1 to 4 of the whole set are further figures."""
+
+    version = 2
 
     def prepare(self, examples: Sequence[Example]) -> None:
         self._rows = len(examples)
@@ -36,14 +34,14 @@ class Cider(Metric):
         )
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        given = _words(prediction.text)
+        given = plain_words(prediction.text)
         return 1000 * fmean(self._likeness(given, true, length) for true in _references(example) for length in LENGTHS)
 
     def summary(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
         from sacrebleu import BLEU
 
-        given = [" ".join(_words(row["prediction"])) for row in rows]
-        accepted = ([" ".join(_words(one)) for one in row.get("answers") or [row["answer"]]] for row in rows)
+        given = [" ".join(plain_words(row["prediction"])) for row in rows]
+        accepted = ([" ".join(plain_words(one)) for one in row.get("answers") or [row["answer"]]] for row in rows)
         references: Any = list(zip_longest(*accepted))
         return {
             f"BLEU-{length}": BLEU(max_ngram_order=length).corpus_score(given, references).score for length in LENGTHS

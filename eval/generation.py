@@ -1,13 +1,18 @@
 """Metrics for long answers: summaries, simplifications and code. Each runs from 0 to 100."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
+import regex
+
 from parsp_mm import Example, Metric, Prediction, register_metric
+from parsp_mm.data.metric import Fit
+
+from .answer_kinds import are_prose
+from .words import accepted, plain_words, spaced, words
 
 LONGEST_GRAM = 4
 Grams = Counter[tuple[str, ...]]
@@ -15,14 +20,29 @@ Grams = Counter[tuple[str, ...]]
 
 @register_metric("rouge-l")
 class RougeL(Metric):
-    """The F-measure of the longest common subsequence of lower-cased words, in any script and without stemming."""
+    """The F-measure of the longest common subsequence of lower-cased words, in any script and without stemming.
+
+    Signs, symbols and emoji count only where the words are all the same, so English scores are those of `rouge_score`
+    but for answers that it would wrongly call perfect.
+    """
+
+    version = 2
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.PROSE if are_prose(rows) else Fit.NONE
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        from rapidfuzz.distance import LCSseq
+        return max(_rouge_l(true, prediction.text) for true in accepted(example))
 
-        texts = (prediction.text, example.answer, *(() if example.image else example.answers))
-        given, *accepted = (re.findall(r"[^\W_]+", text.lower()) for text in texts)
-        return max(200 * LCSseq.similarity(true, given) / (len(true) + len(given) or 1) for true in accepted)
+
+def _rouge_l(true: str, given: str) -> float:
+    from rapidfuzz.distance import LCSseq
+
+    first, second = plain_words(true), plain_words(given)
+    if first == second:
+        first, second = words(true), words(given)
+    return 200 * LCSseq.similarity(first, second) / (len(first) + len(second) or 1)
 
 
 @register_metric("rouge-l-stemmed")
@@ -32,9 +52,7 @@ class StemmedRougeL(Metric):
     def score(self, example: Example, prediction: Prediction) -> float:
         from rouge_score.rouge_scorer import RougeScorer
 
-        scores = RougeScorer(["rougeL"], use_stemmer=True).score_multi(
-            [example.answer, *example.answers], prediction.text
-        )
+        scores = RougeScorer(["rougeL"], use_stemmer=True).score_multi(accepted(example), prediction.text)
         return 100 * float(scores["rougeL"].fmeasure)
 
 
@@ -42,16 +60,19 @@ class StemmedRougeL(Metric):
 class Bleu(Metric):
     """Each row's smoothed BLEU-4, by `sacrebleu`. That of the whole set, which papers give, is a further figure."""
 
+    version = 2
+
     def score(self, example: Example, prediction: Prediction) -> float:
         from sacrebleu import sentence_bleu
 
-        return min(100.0, sentence_bleu(prediction.text, [example.answer, *example.answers]).score)
+        # Its logarithms leave a perfect answer a hair from 100.
+        return round(sentence_bleu(spaced(prediction.text), list(map(spaced, accepted(example)))).score, 10)
 
     def summary(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
         from sacrebleu import corpus_bleu
 
-        references: Any = list(zip_longest(*([row["answer"], *row.get("answers", ())] for row in rows)))
-        return {"corpus BLEU": corpus_bleu([row["prediction"] for row in rows], references).score}
+        references: Any = list(zip_longest(*(map(spaced, [row["answer"], *row.get("answers", ())]) for row in rows)))
+        return {"corpus BLEU": corpus_bleu([spaced(row["prediction"]) for row in rows], references).score}
 
 
 @register_metric("edit-similarity")
@@ -65,16 +86,18 @@ class EditSimilarity(Metric):
 
 
 def _plain_code(text: str) -> str:
-    return re.sub(r"<(?:STR|NUM|CHAR)_LIT(?::(.*?))?>", r"\1", text.replace("<NUM_LIT>", "0")).strip()
+    return regex.sub(r"<(?:STR|NUM|CHAR)_LIT(?::(.*?))?>", r"\1", text.replace("<NUM_LIT>", "0")).strip()
 
 
 @register_metric("sari")
 class Sari(Metric):
     """How well the n-grams of the prompt were kept, deleted and added to (Xu et al. 2016), with 0/0 counted as 1."""
 
+    version = 2
+
     def score(self, example: Example, prediction: Prediction) -> float:
         source, given, *references = (
-            re.findall(r"\d+(?:[.,]\d+)+|\w+(?:['-]\w+)*|\S", text.lower())
+            regex.findall(r"\d+(?:[.,]\d+)+|\w+(?:['-]\w+)*|\S", spaced(text).lower())
             for text in (example.prompt, prediction.text, *(example.answers or [example.answer]))
         )
         parts = [
@@ -89,7 +112,7 @@ class Sari(Metric):
 
 
 def count_grams(texts: Sequence[list[str]], length: int) -> Grams:
-    return Counter(tuple(words[at : at + length]) for words in texts for at in range(len(words) - length + 1))
+    return Counter(tuple(text[at : at + length]) for text in texts for at in range(len(text) - length + 1))
 
 
 def _operations(source: Grams, given: Grams, wanted: Grams) -> tuple[float, float, float]:

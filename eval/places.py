@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from parsp_mm import Example, Metric, Prediction, register_metric
 from parsp_mm.data.media.boxes import Box, Size, centre, iou
+from parsp_mm.data.metric import Fit
 from parsp_mm.errors import require
 
 Map = NDArray[np.floating]
@@ -32,6 +33,10 @@ def _place(example: Example, prediction: Prediction) -> dict[str, Any]:
     return {"box": prediction.box and [round(value, 2) for value in prediction.box], "size": list(_size(example))}
 
 
+def _are_places(rows: Sequence[Example]) -> bool:
+    return all(row.has_place for row in rows) and not all(row.answer for row in rows)
+
+
 def _unreadable(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
     return {"unreadable (%)": 100 * fmean(row["details"]["box"] is None for row in rows)}
 
@@ -41,6 +46,10 @@ class Grounding(Metric):
     """Acc@0.5: the share of phrases whose box has an IoU above 0.5 with the true one."""
 
     request = "box"
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.NEEDED if _are_places(rows) and not any(row.heatmap for row in rows) else Fit.NONE
 
     def check(self, example: Example) -> None:
         require(bool(example.box or example.heatmap), "grounding needs a box")
@@ -80,6 +89,10 @@ class Affordance(Metric):
     """The share of answers whose point, or whose box's centre, lies on the marked part."""
 
     request = "affordance"
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.NEEDED if _are_places(rows) and any(row.heatmap for row in rows) else Fit.NONE
 
     def check(self, example: Example) -> None:
         require(bool(example.box or example.heatmap), "an affordance needs a heatmap or a box")

@@ -6,9 +6,11 @@ import re
 from parsp_mm import Example, Metric, Prediction, register_metric
 from parsp_mm.errors import require
 
+from .words import accepted, place_of, words
+
 
 def _accepted(example: Example) -> list[str]:
-    return [" ".join(text.lower().split()) for text in (example.answer, *example.answers)]
+    return [" ".join(text.lower().split()) for text in accepted(example)]
 
 
 @register_metric("anls")
@@ -58,7 +60,10 @@ def _letter(text: str) -> str | None:
 
 @register_metric("contains")
 class Contains(Metric):
-    """A true answer occurs in the prediction, whatever its letter case."""
+    """A true answer occurs in the prediction, in whole words and whatever its letter case."""
+
+    version = 2
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        return 100.0 * any(true in " ".join(prediction.text.lower().split()) for true in _accepted(example))
+        given = words(prediction.text)
+        return 100.0 * any(place_of(words(true), given) is not None for true in accepted(example))

@@ -1,24 +1,57 @@
+"""Metrics for labels, short answers and documents."""
+
 import string
+from collections.abc import Sequence
+
+import regex
 
 from parsp_mm import Example, Metric, Prediction, register_metric
+from parsp_mm.data.metric import Fit
+
+from .words import accepted, begins_with, folded, words
+
+INSIDE_A_WORD = regex.compile(r"(?<=\p{L})\p{P}(?=\p{L})")
 
 
 @register_metric("accuracy")
 class Accuracy(Metric):
-    """The greedy answer equals the true one, after stripping and lower-casing."""
+    """The greedy answer equals a true one, but for its letter case and the spaces around it."""
+
+    version = 2
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.ANY
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        return 100.0 * (prediction.text.strip().lower() == example.answer.strip().lower())
+        # What people answered about a picture are votes, some of them wrong.
+        right = accepted(example)[:1] if example.image else accepted(example)
+        return 100.0 * (folded(prediction.text) in map(folded, right))
 
 
 @register_metric("exact-match")
 class ExactMatch(Metric):
-    """The text benchmarks' own: lower-cased, without ASCII punctuation, and with white space collapsed."""
+    """The same words as a true answer, whatever their letter case and punctuation. Signs and decimal points count."""
+
+    version = 2
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.SEVERAL if any(len(accepted(row)) > 1 for row in rows) else Fit.NONE
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        texts = (prediction.text, example.answer, *example.answers)
-        given, *accepted = (text.lower().translate(str.maketrans("", "", string.punctuation)).split() for text in texts)
-        return 100.0 * (given in accepted)
+        given, *right = (words(INSIDE_A_WORD.sub("", text)) for text in (prediction.text, *accepted(example)))
+        return 100.0 * (given in right)
+
+
+@register_metric("exact-match-official")
+class OfficialExactMatch(Metric):
+    """The text benchmarks' own: lower-cased and without ASCII punctuation, so that 3.14 equals 314."""
+
+    def score(self, example: Example, prediction: Prediction) -> float:
+        texts = (prediction.text, *accepted(example))
+        given, *right = (text.lower().translate(str.maketrans("", "", string.punctuation)).split() for text in texts)
+        return 100.0 * (given in right)
 
 
 @register_metric("nll")
@@ -26,6 +59,12 @@ class AnswerLoss(Metric):
     """The loss per token of the answer and its end token. It shows damage where accuracy is at chance anyway."""
 
     is_loss = True
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        """Documents, and places that no other metric takes."""
+        are_places = all(row.box or row.heatmap for row in rows)
+        return Fit.NONE if are_places or all(row.answer for row in rows) else Fit.ONLY
 
     def score(self, example: Example, prediction: Prediction) -> float:
         return prediction.loss
@@ -36,8 +75,14 @@ class AnswerLoss(Metric):
 
 @register_metric("cloze")
 class Cloze(Metric):
-    """The greedy continuation begins with the answer, up to the end of a word."""
+    """The greedy continuation begins with a true answer, up to the end of a word or number."""
+
+    version = 2
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        # Nothing ends a continuation, so it never equals the answer.
+        return Fit.NEEDED if any(row.text for row in rows) else Fit.NONE
 
     def score(self, example: Example, prediction: Prediction) -> float:
-        answer, given = example.answer.strip().lower(), prediction.text.strip().lower()
-        return 100.0 * (given.startswith(answer) and not given[len(answer) :][:1].isalnum())
+        return 100.0 * any(begins_with(prediction.text, true) for true in accepted(example))

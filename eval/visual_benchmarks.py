@@ -7,13 +7,13 @@ from parsp_mm import Example, Metric, Prediction, register_metric
 from parsp_mm.data.media.boxes import Box, iou
 from parsp_mm.errors import require
 
-from .vqa import Vqa
+from .vqa import BenchmarkVqa
 
 LETTERED_PICTURES = ("AI2D_", "TQA_", "VQA_", "SciVerse_")
 
 
 @register_metric("coin-textvqa")
-class CoinTextVqa(Vqa):
+class CoinTextVqa(BenchmarkVqa):
     """The prompts ask for a short answer themselves."""
 
     request = ""

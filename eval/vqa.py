@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from parsp_mm import Example, Metric, Prediction, register_metric
+from parsp_mm.data.metric import Fit
+
+from .words import folded, words
 
 PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 NUMBERS = {"none": "0"} | {
@@ -33,6 +36,7 @@ TWICE_CONTRACTED = {
 SPELLINGS = {"yes": ("yes", "Yes"), "no": ("no", "No")}
 # Beyond the longest human answer.
 SPARE_WORDS = 2
+FEWEST_VOTES = 4
 
 
 def _contractions() -> dict[str, str]:
@@ -62,13 +66,19 @@ def normalised(answer: str) -> str:
     has_thousands = re.search(r"\d,\d", text)
     for mark in PUNCTUATION:
         cleaned = cleaned.replace(mark, "" if has_thousands or f"{mark} " in text or f" {mark}" in text else " ")
-    words = (NUMBERS.get(word, word) for word in re.sub(r"\.(?!\d)", "", cleaned).lower().split())
-    return " ".join(CONTRACTIONS.get(word, word) for word in words if word not in ARTICLES)
+    found = (NUMBERS.get(word, word) for word in re.sub(r"\.(?!\d)", "", cleaned).lower().split())
+    return " ".join(CONTRACTIONS.get(word, word) for word in found if word not in ARTICLES)
+
+
+def _told_apart(answer: str) -> str:
+    """The official form, which makes one answer of -5 and 5, of C and C++, and of the option A and nothing."""
+    signs = "".join(sorted(re.findall(r"(?<![\w-])-(?=\.?\d)|[+<=>]", plain := folded(answer))))
+    return signs + (normalised(plain) or " ".join(words(plain)))
 
 
 def soft_accuracy(answer: str, human: Sequence[str]) -> float:
     """Each person is left out in turn. With too few of them for that, any match is a hit."""
-    if len(human) < 4:
+    if len(human) < FEWEST_VOTES:
         return float(answer in human)
     matches = human.count(answer)
     return fmean(min(1.0, (matches - (left_out == answer)) / 3) for left_out in human)
@@ -98,13 +108,23 @@ def is_in_form(example: Example, text: str) -> bool:
 
 @register_metric("vqa")
 class Vqa(Metric):
-    """Soft accuracy against a row's human answers, always normalised."""
+    """Soft accuracy against a row's human answers, always normalised. A number keeps its sign."""
 
     request = "short-answer"
+    version = 2
+    normalised = staticmethod(_told_apart)
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        if not all(row.image and row.answers for row in rows):
+            return Fit.NONE
+        # A long list in which nobody agrees is of accepted answers, none of which would get a full score.
+        are_votes = any(len(set(row.answers)) < len(row.answers) for row in rows)
+        return Fit.VOTES if are_votes or all(len(row.answers) < FEWEST_VOTES for row in rows) else Fit.NONE
 
     def score(self, example: Example, prediction: Prediction) -> float:
         human = example.answers or [example.answer]
-        return 100 * soft_accuracy(normalised(prediction.text), [normalised(one) for one in human])
+        return 100 * soft_accuracy(self.normalised(prediction.text), list(map(self.normalised, human)))
 
     def alternatives(self, example: Example) -> Sequence[str]:
         return [one for some in SPELLINGS.values() for one in some] if answer_type(example) == "yes/no" else []
@@ -126,9 +146,16 @@ class Vqa(Metric):
         }
 
 
+class BenchmarkVqa(Vqa):
+    """By the official normalisation alone."""
+
+    version = 1
+    normalised = staticmethod(normalised)
+
+
 @register_metric("vqa-official")
-class OfficialVqa(Vqa):
-    """With the official scorer's exception: where all the people agree, nothing is normalised."""
+class OfficialVqa(BenchmarkVqa):
+    """The official scorer's own: signs are dropped, and where all the people agree, nothing is normalised."""
 
     def score(self, example: Example, prediction: Prediction) -> float:
         human = [trimmed(one) for one in example.answers or [example.answer]]

@@ -57,6 +57,8 @@ class Metric(ABC):
     """False: answers are decoded, and scores run from 0 to 100. True: nothing is decoded, and lower is better."""
     is_error: ClassVar[bool] = False
     """Answers are decoded, but lower is better."""
+    finds_facts: ClassVar[bool] = False
+    """It finds a short answer inside a free one, which suits a model that was never shown the answers' form."""
     request: ClassVar[str] = ""
     """The `request` of rows that have none."""
     version: ClassVar[int] = 1
