@@ -33,6 +33,14 @@ def structured(field: str, value: Any) -> Any:
     raise ParspError(f"the {field} must be a list, or one written as JSON")
 
 
+def objects_in(value: Any) -> Any:
+    """As `structured`, for a cell that may as well hold text."""
+    if isinstance(value, str) and re.match(r"""(\[\s*)?\{\s*["']""", value):
+        with suppress(ParspError):
+            return structured("cell", value)
+    return value
+
+
 def json_text(value: Any) -> str:
     return json.dumps(with_numbers(value), ensure_ascii=False, default=str)
 
@@ -125,6 +133,6 @@ def _entry(field: str, entry: Any) -> Any:
 
 
 def cells_in(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith(('["', "['", "[[")):
+    if isinstance(value, str) and value.startswith(('["', "['", "[[", "[]")):
         value = structured("files", value)
     return [one for one in (value if isinstance(value, list) else [value]) if not is_empty(one)]

@@ -5,6 +5,7 @@ to that. Only then is a single exchange given the plain form, with a prompt and 
 """
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from parsp_mm import Example, ParspError
 from parsp_mm.data.conversations import MEDIA, Turn, heading, text_of, untrained
 from parsp_mm.errors import require
 
-from .cells import answer_in, numbers_in, text_in, texts_in
+from .cells import answer_in, numbers_in, objects_in, text_in, texts_in
 from .chats import Part, content_from, is_turns, tools_from, turns_from
 from .columns import CORNERS
 from .leftovers import Leftovers
@@ -41,6 +42,8 @@ def example_from(row: dict[str, Any], folder: Path, leftovers: Leftovers, **know
         prompt = text_in("prompt", prompt) if files or "messages" in row else prompt
         if not (prompt or files):
             prompt, instruction = instruction, ""
+        # A label or an instruction recurs in thousands of rows.
+        answer, instruction = sys.intern(answer), sys.intern(instruction)
         return Example(prompt, answer, instruction=instruction, choices=choices, **(known | dict(files)))
     require(
         row.keys().isdisjoint(PLACES),
@@ -93,6 +96,8 @@ def _conversation(row: dict[str, Any], leftovers: Leftovers) -> tuple[list[Turn]
 
 
 def _add_system(turns: list[Turn], given: Any, leftovers: Leftovers) -> None:
+    if isinstance(given, str) and re.match(r""".{1,2}["'](parts|type|role)["']:""", given):
+        given = objects_in(given)
     content = content_from(given, leftovers) if isinstance(given, list | dict) else _said(text_in("system", given))
     system = {"role": "system", "content": content}
     if turns[0]["role"] != "system":
@@ -107,7 +112,7 @@ def _details(row: dict[str, Any], folder: Path, leftovers: Leftovers) -> dict[st
     """What is the same in every form."""
     found: dict[str, Any] = {name: text_in(name, row[name]) for name in ("answer_type", "group") if name in row}
     if "rejected" in row:
-        worse = row["rejected"]
+        worse = objects_in(row["rejected"]) if "completion" in row else row["rejected"]
         turns = turns_from("rejected", worse, leftovers) if is_turns(worse) else []
         require(not (turns and "tool_calls" in turns[-1]), "a rejected answer cannot be a call")
         found["rejected"] = text_in("rejected", text_of(turns[-1]) if turns else worse)

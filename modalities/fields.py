@@ -7,7 +7,7 @@ from parsp_mm import ParspError, Source
 from parsp_mm.data.conversations import text_of
 from parsp_mm.errors import require
 
-from .cells import is_empty, json_text, text_in, texts_in, truth_in, weight_in
+from .cells import is_empty, json_text, objects_in, text_in, texts_in, truth_in, weight_in
 from .chats import is_turns, turns_from
 from .columns import Columns
 from .layouts import plain_name
@@ -55,6 +55,8 @@ def _settle(
         row["messages"], names["messages"] = row.pop("prompt"), names["prompt"]
     if reply := next((name for name, value in answers.items() if _holds_turns(value)), None):
         row["completion"] = answers.pop(reply)
+    if "instructions" in unused and "system" not in row and ("completion" in row or "messages" in row):
+        row |= {} if is_empty(system := unused.pop("instructions")) else {"system": system}
     if "weight" in row:
         row["weight"] = _weight(row["weight"])
     elif "answer" not in source.columns and (label := _verdict(row, answers, source, leftovers)):
@@ -78,12 +80,8 @@ def _settle(
 
 
 def _holds_turns(value: Any) -> bool:
-    """In a table's cell, they are written as JSON."""
-    if isinstance(value, str):
-        return bool(
-            re.match(r"""\[\s*\{[^{}]*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)""", value)
-        )
-    return is_turns(value)
+    """One turn alone that is written as text may be an answer in JSON."""
+    return is_turns(objects_in(value) if isinstance(value, str) and value.startswith("[") else value)
 
 
 def _verdict(row: dict[str, Any], answers: dict[str, Any], source: Source, leftovers: Leftovers) -> str | None:

@@ -60,6 +60,11 @@ def is_on(source: Source, option: str) -> bool:
     return value == "true"
 
 
+def number_in(source: Source, option: str, default: int) -> int:
+    with expecting(source.location, f"a whole number for the option {option}"):
+        return int(source.options.get(option, default))
+
+
 def table_records(source: Source) -> list[Record]:
     if source.dataset:
         return list(hub_records(source.dataset, source.options.get("subset"), source.location))

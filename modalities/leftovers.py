@@ -41,7 +41,7 @@ SETTINGS = _last_word(
 )
 ENDINGS = _last_word("status finish_reason stop_reason")
 UNFINISHED = ("length", "max_tokens", "content_filter", "safety", "incomplete", "failed", "in_progress")
-CONTAINERS = _last_word("meta metadata extra info kwargs")
+CONTAINERS = _last_word("meta metadata extra info additional_kwargs")
 DESCRIPTIVE = _last_word("title notes? comments? remarks? tags split")
 KINDS = _last_word("type category name")
 SUSPECTS = {
@@ -80,9 +80,11 @@ class Leftovers:
                     f"Use it, as in columns: {{image: {_typed(name)}}}, or set ignore_columns: [{_typed(name)}]."
                 )
             doubt = self._doubt(name, value, used)
-            if doubt and self._source.asks and not _repeats(value, used):
+            if doubt is None or (doubt and _repeats(value, used)):
+                continue
+            if doubt and self._source.asks:
                 doubts[name] = doubt
-            elif doubt is not None:
+            else:
                 self._named[name] = None
         if doubts:
             name, doubt = next(iter(doubts.items()))

@@ -9,16 +9,11 @@ from parsp_mm import Example, Source, register_format
 from parsp_mm.console import notice
 from parsp_mm.errors import require
 
-from .layouts import expecting, json_value, visible_files
+from .layouts import expecting, json_value, number_in, visible_files
 
 NAME_INTENT = "Name the intent of this request."
 PROBES = ("mem", "gen", "hard_gen")
 SYMBOLS = string.ascii_letters + string.digits
-
-
-def _number(source: Source, option: str, default: int) -> int:
-    with expecting(source.location, f"a whole number for the option {option}"):
-        return int(source.options.get(option, default))
 
 
 @register_format("clinc")
@@ -36,23 +31,23 @@ def read_clinc(source: Source) -> list[Example]:
         intents = sorted({intent for _, intent in pairs})
         if domains := source.options.get("domains"):
             intents = sorted(intent for name in domains for intent in json_value(path.with_name("domains.json"))[name])
-    random.Random(_number(source, "seed", 0)).shuffle(intents)
-    count, task = _number(source, "intents", len(intents)), _number(source, "task", 1)
-    last = task + _number(source, "tasks", 1) - 1
+    random.Random(number_in(source, "seed", 0)).shuffle(intents)
+    count, task = number_in(source, "intents", len(intents)), number_in(source, "task", 1)
+    last = task + number_in(source, "tasks", 1) - 1
     is_possible = 0 < task * count <= last * count <= len(intents)
     require(is_possible, f"{path}: {len(intents)} intents do not make {last} tasks of {count}")
 
     def of(intent: str) -> list[Example]:
         texts = [text for text, own in pairs if own == intent]
         random.Random(intent).shuffle(texts)
-        some = texts[: _number(source, "rows", len(texts))]
+        some = texts[: number_in(source, "rows", len(texts))]
         return [Example(text, intent.replace("_", " "), instruction=NAME_INTENT) for text in some]
 
     examples = []
     for start in range((task - 1) * count, last * count, count):
         group = [row for intent in intents[start : start + count] for row in of(intent)]
         if part == "train":
-            group = _spoiled(group, _number(source, "mislabelled", 0), _number(source, "copies", 0))
+            group = _spoiled(group, number_in(source, "mislabelled", 0), number_in(source, "copies", 0))
         examples += random.Random(start).sample(group, len(group)) if "tasks" in source.options else group
     return examples
 
@@ -73,7 +68,7 @@ def read_superni(source: Source) -> list[Example]:
     """A task's file, or the `task`-th file of a folder."""
     source.check(options=["task"])
     if (path := Path(source.location)).is_dir():
-        files, task = visible_files(path, "task*.json"), _number(source, "task", 1)
+        files, task = visible_files(path, "task*.json"), number_in(source, "task", 1)
         require(0 < task <= len(files), f"{path} has {len(files)} tasks, and no task {task}")
         path = files[task - 1]
     with expecting(path, "a Definition and Instances"):
@@ -93,8 +88,8 @@ def read_superni(source: Source) -> list[Example]:
 def draw_symbol_pairs(source: Source) -> list[Example]:
     """Random keys of six characters with values of four. There is no file; `task` seeds them."""
     source.check(options=["task", "rows"])
-    generator = random.Random(f"symbols {_number(source, 'task', 1)}")
-    pairs = [["".join(generator.choices(SYMBOLS, k=k)) for k in (6, 4)] for _ in range(_number(source, "rows", 8))]
+    generator = random.Random(f"symbols {number_in(source, 'task', 1)}")
+    pairs = [["".join(generator.choices(SYMBOLS, k=k)) for k in (6, 4)] for _ in range(number_in(source, "rows", 8))]
     return [Example(f"What is the value of {key}?", value) for key, value in pairs]
 
 
@@ -104,7 +99,7 @@ def read_fictional_knowledge(source: Source) -> list[Example]:
     source.check(options=["articles"], parts=["train", *PROBES])
     with expecting(source.location, "a list of articles with their probes"):
         articles = json_value(Path(source.location))
-        articles = articles[: _number(source, "articles", len(articles))]
+        articles = articles[: number_in(source, "articles", len(articles))]
         if source.part not in PROBES:
             return [
                 Example(text=text) for one in articles for text in (one["train_context"], *one.get("paraphrases", ()))

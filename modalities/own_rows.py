@@ -161,11 +161,12 @@ class _Reading:
         return examples
 
     def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        named = self.source.columns.values()
         for start, whole in records:
             where, is_object = start, isinstance(whole, dict)
             try:
                 is_flat = is_object and CONTAINERS.isdisjoint(map(type, whole.values()))
-                for where, record in [(start, whole)] if is_flat else unwrapped(start, whole, self.leftovers):
+                for where, record in [(start, whole)] if is_flat else unwrapped(start, whole, self.leftovers, named):
                     if not self.source.needs_answers:
                         yield where, self._request(where, record, whole if is_object and where == start else record)
                     elif reason := _reason_to_leave_out(row := self._fields(record), record):

@@ -46,9 +46,13 @@ def json_values(path: Path) -> Iterator[Record]:
         try:
             value, position = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            raise ParspError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+            line += text.count("\n", counted, error.pos)
+            raise ParspError(f"{path}, line {line}: not valid JSON: {error.msg}") from None
         except RecursionError:
             raise ParspError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        if counted > len(text) // 2:
+            # The text gives way to the rows as they are read.
+            text, position, counted = text[counted:], position - counted, 0
         yield f"{name}, line {line}", value
 
 
@@ -68,7 +72,8 @@ def _rows_within(path: Path, wrapper: dict[str, Any]) -> list[Any] | None:
     shared = {key: wrapper[key] for key in SHARED if key in wrapper}
     others = {key: inner for key, inner in wrapper.items() if key not in shared}
     lists = [key for key, inner in others.items() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
-    if len(lists) != 1:
+    # A list of turns is part of one row.
+    if len(lists) != 1 or "role" in others[lists[0]][0]:
         return None
     rows = others.pop(lists[0])
     if others:

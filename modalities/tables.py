@@ -102,6 +102,7 @@ def headless_rows(path: Path, width: int) -> list[Cells]:
 def csv_rows(path: Path, text: str, delimiter: str, skipped: int = 0) -> Iterator[Cells]:
     quote = None if delimiter == "\t" and _has_bare_quotes(text, skipped) else '"'
     lines, line, name = islice(_lines(text), skipped, None), skipped + 1, str(path)
+    del text
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
@@ -123,5 +124,9 @@ def _has_bare_quotes(text: str, skipped: int) -> bool:
 
 
 def _lines(text: str) -> Iterator[str]:
-    """Without a second copy of the text."""
-    return (found[0] for found in re.finditer(r".*\n|.+", text))
+    """The text gives way to the rows as they are read."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        yield text[start:end]
+        text, start = (text[end:], 0) if end > len(text) // 2 else (text, end)

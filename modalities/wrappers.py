@@ -1,11 +1,12 @@
 """Records that hold their rows further in: an API's logs, SQuAD's articles, and ms-swift's objects."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from parsp_mm.errors import require
 
 from .chats import is_turns
+from .layouts import plain_name
 from .leftovers import Leftovers
 from .records import Record
 
@@ -15,15 +16,17 @@ REPLY_KEYS = {"choices", "candidates", "output", "body"}
 NESTED = ("paragraphs", "qas")
 
 
-def unwrapped(where: str, record: Any, leftovers: Leftovers) -> Iterator[Record]:
-    """Records whose fields are all at the top."""
+def unwrapped(where: str, record: Any, leftovers: Leftovers, named: Collection[str]) -> Iterator[Record]:
+    """Records whose fields are all at the top. A column that the user has `named` is taken as it is."""
     if isinstance(record, list) and is_turns(record):
         record = {"messages": record}
     require(isinstance(record, dict), "expected named columns such as `prompt` and `answer`")
     if key := next((key for key in NESTED if _is_objects(record.get(key))), None):
         for number, inner in enumerate(record[key], start=1):
             place = f"{where}, {'question' if key == 'qas' else 'paragraph'} {number}"
-            yield from unwrapped(place, _without(record, key) | inner, leftovers)
+            yield from unwrapped(place, _without(record, key) | inner, leftovers, named)
+    elif any(plain_name(name) in (*REQUESTS, "response") for name in named):
+        yield where, record
     else:
         yield where, _with_objects(_from_log(_from_squad(record), leftovers))
 
@@ -52,7 +55,8 @@ def _from_log(row: dict[str, Any], leftovers: Leftovers) -> dict[str, Any]:
                 row = _without(row, key) | {"completion": fields.take("message", "content")}
     # The Responses API has settings under names that are fields elsewhere.
     row = _without(row, *(key for key in ("text", "reasoning", "thinking") if isinstance(row.get(key), dict)))
-    return {"system" if key == "instructions" and "system" not in row else key: value for key, value in row.items()}
+    is_whole = not has_turns and is_turns(row.get("input")) and "output" not in row
+    return _without(row, "input") | {"messages": row["input"]} if is_whole else row
 
 
 def _with_objects(row: dict[str, Any]) -> dict[str, Any]:

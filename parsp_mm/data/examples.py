@@ -38,7 +38,7 @@ def composed(text: str) -> str:
     return normalize("NFC", text)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     """A prompt and its answer, a conversation, or a document. Media are paths, opened only when they are needed."""
 
