@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from parsp_mm import Learner, Lesson
+from parsp_mm.data.metric import Metric
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, plan_passes
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.decoding import decode_plainly
-from parsp_mm.model.evaluation import SPARE_TOKENS, score_rows
+from parsp_mm.model.evaluation import score_rows
 from parsp_mm.model.tracing import unit_writes
 from parsp_mm.protection.attribution import Attribution
 from parsp_mm.protection.deltas import lost_to_rounding
@@ -112,7 +113,7 @@ def evaluation(rows: int = 96) -> Results:
     backbone = learner._course.backbone
     some = encoded(backbone, task, "test")
     answers: dict[int, str] = {}
-    limit = max(len(row.targets) for row in some) + SPARE_TOKENS
+    limit = max(len(row.targets) for row in some) + Metric.spare_tokens
 
     def generate() -> None:
         for group in plan_passes(some):

@@ -1,15 +1,21 @@
-"""Tool calls, by name and parsed arguments, in the forms that chat templates write them."""
+"""Tool calls, by name and parsed arguments.
+
+Those that follow the model's chat template arrive as lines of JSON. The common forms are read too, since a model may
+stray from its template, or have been taught calls as plain text.
+"""
 
 import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
 from parsp_mm import Example, Metric, Prediction, register_metric
 from parsp_mm.data.conversations import calls_of
+from parsp_mm.data.metric import Fit
 
 Call = tuple[str, Any]
 
@@ -26,6 +32,12 @@ ATTEMPT = re.compile(r"tool.?calls?\W|<function|\{\s*\"name\"", re.IGNORECASE)
 class ToolCalls(Metric):
     """A turn is right if it makes just the true calls, in any order. For a turn without calls, that is none."""
 
+    version = 2
+
+    @classmethod
+    def fit(cls, rows: Sequence[Example]) -> Fit:
+        return Fit.NEEDED if any(calls_of(turn) for row in rows for turn in row.messages[-1:]) else Fit.NONE
+
     def score(self, example: Example, prediction: Prediction) -> float:
         return 100.0 * bool(self.details(example, prediction)["right"])
 
@@ -34,7 +46,9 @@ class ToolCalls(Metric):
         true = [(call["name"], call["arguments"]) for turn in example.messages[-1:] for call in calls_of(turn)]
         true = true or parse_calls(example.answer, names)
         made = parse_calls(prediction.text, [*names, *(name for name, _ in true)])
-        is_malformed = not made and bool(ATTEMPT.search(prediction.text))
+        is_malformed = not made and bool(
+            ATTEMPT.search(prediction.text) and (true or not ATTEMPT.search(example.answer))
+        )
         return {
             "is_call": bool(true),
             "right": not is_malformed and sorted(map(_comparable, made)) == sorted(map(_comparable, true)),
@@ -52,7 +66,8 @@ class ToolCalls(Metric):
 
 
 def parse_calls(text: str, names: Sequence[str]) -> list[Call]:
-    calls: list[Call] = []
+    if calls := _last_lines(text):
+        return calls
     for found in NAMED_BY_TAG.finditer(text):
         pairs = ARGUMENT.findall(found[2] or found[4] or "")
         calls.append((found[1] or found[3], {a or c: _parsed((b or d).strip()) for a, b, c, d in pairs}))
@@ -64,6 +79,13 @@ def parse_calls(text: str, names: Sequence[str]) -> list[Call]:
         elif named := [name for name in re.findall(r"[\w-]+", before) if name in names]:
             calls.append((named[-1], value))
     return calls or list(_as_in_python(text, names))
+
+
+def _last_lines(text: str) -> list[Call]:
+    """Calls that the chat template's own form was read for end the text, as a line of JSON each."""
+    values = map(_parsed, reversed(text.strip().split("\n")))
+    calls = takewhile(lambda one: isinstance(one, dict) and list(one) == ["name", "arguments"], values)
+    return [(str(call["name"]), _parsed(call["arguments"])) for call in calls][::-1]
 
 
 def _as_in_python(text: str, names: Sequence[str]) -> Iterator[Call]:

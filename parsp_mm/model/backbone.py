@@ -88,15 +88,21 @@ class Backbone:
     # Examples in, answers out.
 
     def encode(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> Encoded:
-        with naming(example.origin or "the prompt"):
-            return self._checked(self.prompter.encode(self.worded(example), max_text_tokens, cut, self.with_media))
+        return self._one_row(example, max_text_tokens, cut)
 
-    def windows(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> list[Encoded]:
-        """As `encode`, but a long document or conversation becomes several rows and loses nothing."""
+    def windows(
+        self, example: Example, max_text_tokens: int | None = None, cut: str = "middle", *, thinks: bool = False
+    ) -> list[Encoded]:
+        """As `encode`, but a document or a conversation may become several rows, and loses nothing."""
         if not (example.messages or example.is_document):
-            return [self.encode(example, max_text_tokens, cut)]
+            return [self._one_row(example, max_text_tokens, cut, thinks)]
         with naming(example.origin):
-            return list(map(self._checked, self.prompter.windows(self.worded(example), self.with_media)))
+            return list(map(self._checked, self.prompter.windows(self.worded(example), self.with_media, thinks)))
+
+    def _one_row(self, example: Example, max_text_tokens: int | None, cut: str, thinks: bool = False) -> Encoded:
+        with naming(example.origin or "the prompt"):
+            row = self.prompter.encode(self.worded(example), max_text_tokens, cut, self.with_media, thinks)
+            return self._checked(row)
 
     @property
     def media(self) -> Mapping[str, Any]:
@@ -125,8 +131,7 @@ class Backbone:
 
     def read(self, example: Example, text: str) -> Prediction:
         """From the model's own words back to an answer."""
-        if self.prompter.template and not example.text and "</think>" not in example.answer:
-            text = self.prompter.template.reply_in(text)
+        text = self.prompter.read(example, text)
         return Prediction(text=text.partition(self.answer_closing)[0] if self.answer_closing else text)
 
     def prepare(self, rows: Sequence[Encoded]) -> None:

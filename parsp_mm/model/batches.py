@@ -54,7 +54,7 @@ class Encoded:
     closing: tuple[int, ...] = ()
     """What a chat template writes after the last target. No model needs to read it."""
     answered: int = 0
-    """How many of the prompt's last tokens are an answer so far."""
+    """How many of the prompt's last tokens are the model's own: an answer so far, or reasoning that is not trained."""
     classes: tuple[str, ...] = ()
     """For a classifier, those that the last token is the index of."""
 

@@ -89,7 +89,9 @@ class ClassifierBackbone(Backbone):
         span = Span(medium, tuple(range(self.positions)))
         return Encoded.of((medium.symbol,) * self.positions, (target,), media=(span,), classes=classes)
 
-    def windows(self, example: Example, max_text_tokens: int | None = None, cut: str = "middle") -> list[Encoded]:
+    def windows(
+        self, example: Example, max_text_tokens: int | None = None, cut: str = "middle", *, thinks: bool = False
+    ) -> list[Encoded]:
         return [self.encode(example)]
 
     def read(self, example: Example, text: str) -> Prediction:

@@ -1,6 +1,7 @@
 """Greedy decoding: by the model's own `generate`, and by a shortcut that gives the same tokens."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, islice
 
@@ -12,10 +13,13 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, pad
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.packing import TokenTree, tree_attention
+from parsp_mm.model.prompts import Prompter
 
 # A long answer is hardly ever matched to its end, so checking all of it would cost more than it saves.
 LONGEST_DRAFT = 16
 REJOINING = 3
+ENDING = 48
+"""Tokens of a prompt, enough for whatever opens or closes a thought."""
 
 
 class Decoded(list[int]):
@@ -23,10 +27,11 @@ class Decoded(list[int]):
 
     log_probability = 0.0
     """Of all of them and of the token that ended them, if they were chosen greedily."""
+    has_ended = False
 
 
 def answer(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[str]:
-    """Each row's greedy answer to its prompt, of at most `limit` tokens."""
+    """Each row's greedy answer to its prompt, of at most `limit` tokens after any reasoning."""
     return [text for text, _ in answer_with_confidence(backbone, rows, limit)]
 
 
@@ -35,13 +40,64 @@ def answer_with_confidence(backbone: Backbone, rows: Sequence[Encoded], limit: i
     """As `answer`, with the model's probability of each whole answer."""
     if isinstance(backbone, ClassifierBackbone):
         return backbone.classify(rows)
+    written = with_reasoning(backbone, rows, decode_greedily(backbone, rows, limit), limit)
+    return [(backbone.prompter.decode(one), math.exp(one.log_probability)) for one in written]
+
+
+@torch.no_grad()
+def decode_greedily(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[Decoded]:
     longest = max(len(row.prompt) for row in rows)
     if longest + limit - 1 > backbone.context:
-        if len(rows) > 1:
-            return [one for row in rows for one in answer_with_confidence(backbone, [row], limit)]
+        if len({len(row.prompt) for row in rows}) > 1:
+            return [one for row in rows for one in decode_greedily(backbone, [row], limit)]
         limit = backbone.context - longest + 1
-    decode = decode_from_drafts if backbone.can_share(longest + limit, rows) else decode_plainly
-    return [(backbone.prompter.decode(one), math.exp(one.log_probability)) for one in decode(backbone, rows, limit)]
+    is_long = limit >= backbone.prompter.limit and not any(row.media for row in rows)
+    decode = decode_from_drafts if backbone.can_share(longest + limit, rows) and not is_long else decode_plainly
+    return decode(backbone, rows, limit)
+
+
+def with_reasoning(
+    backbone: Backbone, rows: Sequence[Encoded], begun: Sequence[Decoded], limit: int, room: int | None = None
+) -> list[Decoded]:
+    """Where `limit` cut reasoning short, the answers again. It gets `room`, or as many tokens as a row."""
+    written, prompter = list(begun), backbone.prompter
+    if not (thoughts := prompter.thoughts):
+        return written
+
+    def thought_length(tokens: list[int]) -> int:
+        return thought_end(prompter, tokens) + len(prompter.tokens(thoughts.closing))
+
+    def again(places: list[int], most: int) -> None:
+        found = decode_greedily(backbone, [rows[at] for at in places], most) if places else []
+        for at, tokens in zip(places, found, strict=True):
+            written[at] = tokens
+
+    cut = [at for at, tokens in enumerate(written) if not tokens.has_ended]
+    undecided = [at for at in cut if not thoughts.is_prompted and thoughts.may_begin(prompter.decode(written[at]))]
+    again(undecided, limit + len(prompter.tokens(thoughts.opening)))
+    texts = {at: prompter.decode(written[at]) for at in cut}
+    reasoning = [at for at in cut if thoughts.has_begun(prompt_ending(backbone, rows[at]), texts[at])]
+    closed = [at for at in reasoning if thoughts.end in texts[at]]
+    again(closed, limit + max((thought_length(written[at]) for at in closed), default=0))
+    again([at for at in reasoning if at not in closed], limit + (room or prompter.limit))
+    for at in cut:
+        if at in reasoning and not room and thoughts.end not in prompter.decode(written[at]) and prompter.template:
+            prompter.template.say(
+                f"Some reasoning did not end in {prompter.limit} tokens, and has no answer. Raise max_tokens."
+            )
+        del written[at][limit + (thought_length(written[at]) if at in reasoning else 0) :]
+    return written
+
+
+def thought_end(prompter: Prompter, tokens: list[int]) -> int:
+    """How many tokens the reasoning takes, with the tag that ends it. One more than there are, if it has not ended."""
+    assert prompter.thoughts
+    tag = prompter.thoughts.end
+    return bisect_left(range(len(tokens) + 1), True, key=lambda at: tag in prompter.decode(tokens[:at]))
+
+
+def prompt_ending(backbone: Backbone, row: Encoded) -> str:
+    return backbone.prompter.decode([token for token in row.prompt[-ENDING:] if token >= 0])
 
 
 def decode_plainly(backbone: Backbone, rows: Sequence[Encoded], limit: int, *, sample: bool = False) -> list[Decoded]:
@@ -131,6 +187,7 @@ def _accept(
     for (token, log_probability), drafted in zip(chosen, (*draft, None), strict=True):
         so_far.log_probability += log_probability
         if token in stops:
+            so_far.has_ended = True
             return False
         so_far.append(token)
         if len(so_far) == limit:

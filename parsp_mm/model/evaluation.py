@@ -13,11 +13,9 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.losses import answer_losses
+from parsp_mm.model.thoughts import spelled_out
 from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
-
-# Beyond the longest true answer, so that an answer that runs on is not cut back into a hit.
-SPARE_TOKENS = 3
 
 
 def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch: Scratch) -> list[dict[str, Any]]:
@@ -26,7 +24,7 @@ def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch:
     examples: list[Example] = []
     for row in rows:
         examples.append(examples[-1] if row.window else next(questions))
-    limit = task.max_new_tokens or max(len(row.targets) for row in rows) + SPARE_TOKENS
+    limit = task.max_new_tokens or max(len(row.targets) for row in rows) + metric.spare_tokens
     passes = backbone.passes(rows, limit)
     scratch = scratch.within(task.metric, limit, rows, passes)
     found = scratch.get("predictions")
@@ -42,8 +40,8 @@ def score_rows(backbone: Backbone, task: Task, rows: Sequence[Encoded], scratch:
     by_row = {
         index: one for group, many in zip(passes, done, strict=True) for index, one in zip(group, many, strict=True)
     }
-    metric.prepare(examples)
-    return [_scored(metric, example, by_row[index]) for index, example in enumerate(examples)]
+    metric.prepare([_compared(backbone, example) for example in examples])
+    return [_scored(backbone, metric, example, by_row[index]) for index, example in enumerate(examples)]
 
 
 def _predict(
@@ -66,21 +64,38 @@ def _alternatives(
     wanted = [(index, text) for index, example in enumerate(examples) for text in metric.alternatives(example)]
     chances: list[dict[str, float]] = [{} for _ in examples]
     if wanted:
-        rows = [
-            backbone.encode(replace(examples[at], answer=text), task.max_text_tokens, task.cut) for at, text in wanted
-        ]
-        # Without the end token: a model that has lost the answer's form may know the answer all the same.
-        rows = [replace(row, tokens=row.tokens[:-1], trained=row.trained[:-1]) for row in rows]
+        rows = [_begun_with(backbone, task, examples[at], text) for at, text in wanted]
         for (index, text), loss in zip(wanted, answer_losses(backbone, rows), strict=True):
             chances[index][text] = -loss
     return chances
 
 
-def _scored(metric: Metric, example: Example, prediction: Prediction) -> dict[str, Any]:
+def _begun_with(backbone: Backbone, task: Task, example: Example, text: str) -> Encoded:
+    """Without the end token: a model that has lost the answer's form may know the answer all the same."""
+    turns = [*example.messages[:-1], {"role": "assistant", "content": text}] if example.messages else ()
+    row = backbone.encode(replace(example, answer=text, messages=turns), task.max_text_tokens, task.cut)
+    # A continuation has none.
+    return row if example.text else replace(row, tokens=row.tokens[:-1], trained=row.trained[:-1])
+
+
+def _spells_reasoning(backbone: Backbone, example: Example) -> bool:
+    """Reasoning may take any path, so only what follows it is then compared."""
+    return (
+        "</think>" in example.answer and not (example.text or backbone.task_heads) and bool(backbone.prompter.thoughts)
+    )
+
+
+def _compared(backbone: Backbone, example: Example) -> Example:
+    return replace(example, answer=spelled_out(example.answer)[1]) if _spells_reasoning(backbone, example) else example
+
+
+def _scored(backbone: Backbone, metric: Metric, example: Example, prediction: Prediction) -> dict[str, Any]:
+    stored = {**example.to_dict(), "prediction": None if metric.is_loss else prediction.text}
+    if _spells_reasoning(backbone, example):
+        example, prediction = _compared(backbone, example), replace(prediction, text=spelled_out(prediction.text)[1])
     details = metric.details(example, prediction)
     return {
-        **example.to_dict(),
-        "prediction": None if metric.is_loss else prediction.text,
+        **stored,
         "score": float(metric.score(example, prediction)),
         "weight": float(metric.weight(example, prediction)),
         **({"details": details} if details else {}),

@@ -14,12 +14,16 @@ from parsp_mm.errors import ParspError
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
-from parsp_mm.model.decoding import decode_plainly
+from parsp_mm.model.decoding import Decoded, decode_plainly
 from parsp_mm.model.packing import TokenTree, tree_attention
 from parsp_mm.model.templates import ANSWER, Tokens
+from parsp_mm.model.thinking import thinks
+from parsp_mm.model.thoughts import inline
 
 REQUESTS, REQUEST_TOKENS, ANSWER_TOKENS = 96, 28, 48
 ROWS_AT_ONCE, CANDIDATES = 48, 50
+# A reply with its reasoning has about ten times the tokens.
+REASONED_REQUESTS, REPLIES_AT_ONCE = 48, 16
 
 
 def packaged_prompts(name: str) -> list[Example]:
@@ -50,10 +54,37 @@ def own_conversations(backbone: Backbone, count: int = REQUESTS, seed: int | Non
             text = prompter.tokenizer.decode(tokens, skip_special_tokens=True)
             requests.append(re.sub(r"(?s)(.{20,}[.?!:]).*", r"\1", text).strip())
     asked = fitting(backbone, [Example(text) for text in dict.fromkeys(requests) if text], ANSWER_TOKENS)
-    answers = continued(backbone, [row.prompt for _, row in asked], ANSWER_TOKENS, generator)
-    texts = (prompter.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers)
+    if thinks_in_general(backbone):
+        asked = sample(asked, REASONED_REQUESTS, seed or 0)
+        texts = [
+            _reasoned(backbone, one) for one in whole_replies(backbone, [row.prompt for _, row in asked], generator)
+        ]
+    else:
+        answers = continued(backbone, [row.prompt for _, row in asked], ANSWER_TOKENS, generator)
+        texts = [prompter.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers]
     written = [Example(example.prompt, text) for (example, _), text in zip(asked, texts, strict=True) if text]
     return [example for example, _ in fitting(backbone, written or packaged_prompts("general"))]
+
+
+def thinks_in_general(backbone: Backbone) -> bool:
+    return thinks(backbone, packaged_prompts("general"))
+
+
+def whole_replies(
+    backbone: Backbone, prompts: Sequence[Tokens], generator: torch.Generator | None = None
+) -> list[Decoded]:
+    """Each as long as a row may be."""
+    room = backbone.prompter.limit - max(map(len, prompts), default=0)
+    starts = progress(range(0, len(prompts), REPLIES_AT_ONCE), "reasoning")
+    return [one for at in starts for one in _plainly(backbone, prompts[at : at + REPLIES_AT_ONCE], room, generator, at)]
+
+
+def _reasoned(backbone: Backbone, tokens: Decoded) -> str:
+    """Nothing, unless it is whole."""
+    reasoning, reply = backbone.prompter.replies.parted(backbone.prompter.decode(tokens))
+    if not (tokens.has_ended and reply.strip()):
+        return ""
+    return reply.strip() if reasoning is None else inline(reasoning, reply.strip())
 
 
 @torch.no_grad()
@@ -66,11 +97,18 @@ def continued(
         some = prompts[start : start + ROWS_AT_ONCE]
         if backbone.can_share(max(map(len, some)) + limit):
             written += _through_tree(backbone, some, limit, generator)
-            continue
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(start)
-            written += decode_plainly(backbone, [Encoded.of(one, (0,)) for one in some], limit, sample=bool(generator))
+        else:
+            written += _plainly(backbone, some, limit, generator, start)
     return written
+
+
+@torch.no_grad()
+def _plainly(
+    backbone: Backbone, prompts: Sequence[Tokens], limit: int, generator: torch.Generator | None, seed: int
+) -> list[Decoded]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return decode_plainly(backbone, [Encoded.of(one, (0,)) for one in prompts], limit, sample=bool(generator))
 
 
 def _through_tree(

@@ -3,18 +3,25 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
-from parsp_mm.data.conversations import Turn, heading, is_trained
+from parsp_mm.data.conversations import Turn, heading
 from parsp_mm.data.examples import Example
-from parsp_mm.errors import ParspError, require
+from parsp_mm.errors import require
 from parsp_mm.model.batches import Encoded
-from parsp_mm.model.templates import ANSWERED, ChatTemplate, Tokens
+from parsp_mm.model.control_tokens import BREAK, Shield, across_breaks
+from parsp_mm.model.conversation_rows import CHARACTERS_PER_TOKEN, ConversationRows
+from parsp_mm.model.cut_prompts import CutTemplate
+from parsp_mm.model.exchanges import REMEDY, exchange
+from parsp_mm.model.replies import Replies
+from parsp_mm.model.served_template import for_plain_prompts
+from parsp_mm.model.templates import ANSWERED, ChatTemplate, Tokens, Tools
+from parsp_mm.model.thoughts import Thoughts
 
 GAP = " ... "
 DEFAULT_MAX_TOKENS = 2048
-# No token is this long, so what lies beyond is cut anyway, and tokenising it could take gigabytes.
-CHARACTERS_PER_TOKEN = 100
+NO_TEMPLATE = "this model has no chat template for a conversation; set chat_template"
 
 Expand = Callable[[Example, Encoded], Encoded]
 """Makes room in a row for its example's media."""
@@ -39,6 +46,8 @@ def _as_it_is(_: Example, row: Encoded) -> Encoded:
 
 class Prompter:
     takes_parts = False
+    spellings: Mapping[str, str] = {}
+    """What stands for each medium's marker when a text is tokenised."""
 
     def __init__(self, processor: Any, stops: Any, settings: Prompting, context: int, opening: str = "") -> None:
         self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
@@ -51,32 +60,50 @@ class Prompter:
             holder.chat_template = settings.chat_template
         self.source = getattr(holder, "chat_template", None)
         shipped = [tokenizer.eos_token_id, *([stops] if isinstance(stops, int) else stops or [])]
-        self.template = None
+        self.template: ChatTemplate | None = None
+        self._is_cut = settings.prompt_rule == 1
         if self.source:
             source = self.source.get("default") if isinstance(self.source, dict) else self.source
-            options = settings.template_options
-            self.template = ChatTemplate(tokenizer, source, options, settings.date, shipped, in_parts=self.takes_parts)
+            kind = CutTemplate if self._is_cut else ChatTemplate
+            self.template = kind(tokenizer, source, settings, opening, in_parts=self.takes_parts)
         self.end_token: int = self.template.end_token if self.template else tokenizer.eos_token_id
         require(self.end_token is not None, "the tokenizer has no end token, so no answer could stop")
+        self._shipped = shipped
         stops = [self.end_token, *shipped, *(self.template.closers if self.template else ())]
         self.stop_tokens: list[int] = [token for token in dict.fromkeys(stops) if token is not None]
         self.filler: int = self.end_token if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
+    @property
+    def served_template(self) -> str:
+        """Builds our prompts with no setting passed."""
+        if self.template:
+            return self.template.source
+        whole, own = self._raw("a"), tuple(self._pieces("a"))
+        return for_plain_prompts(self.decode(list(whole[: -len(own)])), self.settings.system, self.opening)
+
+    @property
+    def thoughts(self) -> Thoughts | None:
+        """None where reasoning gets no special treatment."""
+        return self.template.thoughts if self.template and not self._is_cut else None
+
     def render(self, example: Example) -> str:
         """Everything that the model reads before it answers."""
-        if example.text:
-            return example.text
-        turns = self._turns(example)
-        turns = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-        if self.template:
-            return self.template.render(turns, example.tools, asking=True) + self.opening
-        require(not example.messages, "this model has no chat template for a conversation; set chat_template")
-        return "\n\n".join(turn["content"] for turn in turns) + "\nAnswer:" + self.opening
+        return example.text or self._asking(example).replace(BREAK, "")
 
-    def encode(self, example: Example, max_text_tokens: int | None, cut: str, expand: Expand = _as_it_is) -> Encoded:
-        """One row. Over the limit, a prompt is shortened, and a conversation loses its earliest turns."""
+    def request(self, example: Example) -> list[Turn]:
+        """The turns that a server is sent for it."""
+        turns = self._turns(example)
+        return turns[:-1] if turns[-1]["role"] == "assistant" else turns
+
+    def encode(
+        self, example: Example, max_text_tokens: int | None, cut: str, expand: Expand = _as_it_is, thinks: bool = False
+    ) -> Encoded:
+        """One row, for the last turn. Over the limit, a prompt is shortened, or the earliest turns go.
+
+        For a model that `thinks`, an answer without reasoning follows an empty thought that is not trained.
+        """
         if example.messages:
-            return self._fitting(example, len(example.messages), 0, expand)
+            return self._conversation(example, expand, thinks).ending_at(len(example.messages) - 1)
         if example.text:
             return self._cloze(example)
         reach, prompt = CHARACTERS_PER_TOKEN * self.limit, example.prompt
@@ -85,35 +112,27 @@ class Prompter:
         require(len(example.answer + example.instruction) <= reach, self._no_room)
         while True:
             shown = replace(example, prompt=self._shorten(text, keep, cut)) if keep < len(text) else example
-            row = expand(example, self._plain(shown))
+            row = expand(example, self._plain(shown, thinks))
             if row.length <= self.limit:
                 return replace(row, was_cut=keep < len(text))
             keep -= row.length - self.limit
             require(keep > 0, self._no_room)
 
-    def windows(self, example: Example, expand: Expand = _as_it_is) -> list[Encoded]:
+    def windows(self, example: Example, expand: Expand = _as_it_is, thinks: bool = False) -> list[Encoded]:
         """A document or a conversation of any length, as rows in which each of its targets is trained once."""
         if example.text:
-            tokens = (*self._raw(example.text), self._end_of_text)
+            tokens = self._ended(example.text)
             starts = range(0, len(tokens) - 1, self.limit)
             rows = [Encoded.of(tokens[at : at + 1], tokens[at + 1 : at + 1 + self.limit]) for at in starts]
-        elif (whole := expand(example, self._conversation(example))).length <= self.limit:
-            rows = [whole]
         else:
-            rows, first, latest = [], 0, None
-            for at in (at for at, turn in enumerate(example.messages) if is_trained(turn)):
-                try:
-                    latest = self._fitting(example, at + 1, first, expand)
-                except ParspError:
-                    if latest is None:
-                        raise
-                    rows.append(latest)
-                    latest = self._fitting(example, at + 1, first := at, expand)
-            rows += [latest] if latest else []
+            rows = self._conversation(example, expand, thinks).all(self.stop_tokens)
         return [replace(row, window=number) for number, row in enumerate(rows)]
 
     def tokens(self, rendered: str) -> Tokens:
-        return self._raw(rendered) if self.adds_special_tokens(rendered) else tuple(self._pieces(rendered))
+        for marker, spelled in self.spellings.items():
+            rendered = rendered.replace(marker, spelled)
+        first = self._raw if self.adds_special_tokens(rendered) else self._pieces
+        return across_breaks(rendered, first, self._within_text)
 
     def adds_special_tokens(self, rendered: str) -> bool:
         # A chat template writes its own start token.
@@ -123,63 +142,115 @@ class Prompter:
         """With the special tokens, since an answer may be one."""
         return str(self.tokenizer.decode(tokens))
 
-    def _plain(self, example: Example) -> Encoded:
-        if self.template and not self.opening:
-            asked = self._located(self._turns(replace(example, answer=example.answer or "?")), example)
-            return replace(asked, closing=()) if example.answer else Encoded.of(asked.prompt, (self.end_token,))
-        rendered = self.render(example)
-        gap = " " if example.answer and not self.template else ""
-        return self._continuing(self.tokens, rendered, gap + example.answer, (self.end_token,))
+    def read(self, example: Example, written: str) -> str:
+        """The answer in what the model wrote."""
+        if not self.template or example.text:
+            return written
+        if isinstance(self.template, CutTemplate):
+            return written if "</think>" in example.answer else self.template.reply_in(written)
+        return self.replies.read(example, written)
 
-    def _continuing(self, tokenise: Callable[[str], Tokens], text: str, answer: str, end: Tokens) -> Encoded:
-        # Many tokenizers spell a word differently at the start of a text, so take the answer from the whole.
-        prompt, whole = tokenise(text), tokenise(text + answer)
-        return Encoded.of(
-            prompt, (*(whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._pieces(answer)), *end)
-        )
+    @cached_property
+    def replies(self) -> Replies:
+        assert self.template
+        return Replies(self.template)
+
+    def _asking(self, example: Example) -> str:
+        turns, tools = self._shielded(self.request(example), example.tools)
+        if self.template:
+            return self.template.render(turns, tools, asking=True)
+        require(not example.messages, NO_TEMPLATE)
+        texts = [self.settings.system, turns[0]["content"]]
+        return "\n\n".join(text for text in texts if text is not None) + "\nAnswer:" + self.opening
+
+    def _plain(self, example: Example, thinks: bool) -> Encoded:
+        if self.template and not self.opening:
+            return replace(self._last_turn(example, thinks), closing=())
+        gap = " " if example.answer and not self.template else ""
+        prompt, answer = self._following(self.tokens, self._asking(example), gap + self._shields[1](example.answer))
+        return Encoded.of(prompt, (*answer, self.end_token))
+
+    def _following(self, tokenise: Callable[[str], Tokens], text: str, *others: str) -> list[Tokens]:
+        """Each text's tokens. Many tokenizers spell a word differently at the start, so they come from the whole."""
+        found = [before := tokenise(text)]
+        for other in others:
+            whole = tokenise(text := text + other) if other else before
+            is_apart = whole[: len(before)] == before
+            found.append(whole[len(before) :] if is_apart else across_breaks(other, self._pieces, self._within_text))
+            before = whole
+        return found
 
     def _cloze(self, example: Example) -> Encoded:
         answer = " " + example.answer.lstrip() if example.answer else ""
-        row = self._continuing(self._raw, example.text.rstrip(), answer, () if answer else (self._end_of_text,))
-        surplus = max(0, row.length - self.limit)
-        require(surplus < len(row.prompt), self._no_room)
-        return Encoded.of(row.prompt[surplus:], row.targets, was_cut=surplus > 0)
+        prompt, targets = self._following(self._raw, example.text.rstrip(), answer)
+        surplus = max(0, len(prompt) + len(targets := targets or (self._end_of_text,)) - 1 - self.limit)
+        require(surplus < len(prompt), self._no_room)
+        return Encoded.of(prompt[surplus:], targets, was_cut=surplus > 0)
 
-    def _fitting(self, example: Example, end: int, trained_from: int, expand: Expand) -> Encoded:
-        """The turns up to `end`, with as much of their history as fits."""
-        turns = example.messages
-        first = next((at for at in range(trained_from, end) if is_trained(turns[at])), end)
-        for start in [0, *[at for at in range(first) if turns[at]["role"] == "user"][1:]]:
-            part = example.part(start, end, trained_from=trained_from)
-            if (row := expand(part, self._conversation(part))).length <= self.limit:
-                return replace(row, was_cut=start > 0)
-        raise ParspError(f"turn {end} and what it answers take more than {self.limit} tokens. Raise max_tokens.")
+    def _conversation(self, example: Example, expand: Expand, thinks: bool) -> ConversationRows:
+        require(bool(self.template), NO_TEMPLATE)
+        return ConversationRows(example, lambda part: expand(part, self._last_turn(part, thinks)), self.limit)
 
-    def _conversation(self, example: Example) -> Encoded:
-        require(bool(self.template), "this model has no chat template for a conversation; set chat_template")
-        turns = self._turns(example)
-        if any(map(is_trained, turns)):
-            return self._located(turns, example)
-        return Encoded.of(self._located([*turns, ANSWERED], example, last_only=True).prompt, (self.end_token,))
-
-    def _located(self, turns: list[Turn], example: Example, *, last_only: bool = False) -> Encoded:
-        assert self.template
-        tokens, spans = self.template.locate(turns, example.tools, self.tokens)
-        trained = [0.0] * spans[-1][0].stop
-        for span, weight in spans[-1:] if last_only else spans:
-            trained[span.start : span.stop] = [weight] * len(span)
-        return Encoded(tokens[: len(trained)], tuple(trained), closing=tokens[len(trained) :])
+    def _last_turn(self, example: Example, thinks: bool) -> Encoded:
+        template, (turns, tools) = self.template, self._shielded(self._turns(example), example.tools)
+        assert template
+        is_answered = turns[-1]["role"] == "assistant"
+        turns += [] if is_answered else [ANSWERED]
+        given: Tokens = ()
+        if isinstance(template, CutTemplate):
+            tokens, start, body = template.cut(turns, tools, self.tokens)
+        else:
+            found = exchange(template, turns, tools, keep_thinking=thinks and is_answered)
+            require(
+                not any(stop in found.said for stop in self._spelled_stops),
+                f"the chat template ends the assistant's turn before all of it is written. {REMEDY}",
+            )
+            prompt, given, written = self._following(self.tokens, found.prompt, found.given, found.said + found.ending)
+            tokens = (*prompt, *given, *written)
+            start = body = len(prompt) + len(given)
+        if not is_answered:
+            return Encoded.of(tokens[:start], (self.end_token,))
+        end = next((at for at in range(body, len(tokens)) if tokens[at] in template.closers), len(tokens))
+        if end == len(tokens):
+            # Some templates end a turn only by beginning the next.
+            is_call = turns[-1].get("tool_calls") and not self._is_cut
+            tokens = (*tokens, template.end_of_call if is_call else self.end_token)
+        # A tag may close the answer, and the end of the turn follow it.
+        end += 1 + (tokens[end] not in self._shipped and bool(set(tokens[end + 1 : end + 2]) & set(self._shipped)))
+        weight = float(turns[-1].get("weight") or 1)
+        return Encoded(
+            tokens[:end], (0.0,) * start + (weight,) * (end - start), closing=tokens[end:], answered=len(given)
+        )
 
     def _turns(self, example: Example) -> list[Turn]:
-        turns = list(example.messages)
-        if not turns:
-            text = "\n".join(filter(None, (heading(example.instruction, example.choices), example.prompt)))
-            parts = [*({"type": kind} for kind, _ in example.files), {"type": "text", "text": text}]
-            turns = [{"role": "user", "content": parts if example.files else text}]
-            turns += [{"role": "assistant", "content": example.answer}] if example.answer else []
-        system = self.settings.system
-        has_own = turns[0]["role"] in ("system", "developer")
-        return turns if system is None or has_own else [{"role": "system", "content": system}, *turns]
+        if example.messages:
+            return list(example.messages)
+        text = "\n".join(filter(None, (heading(example.instruction, example.choices), example.prompt)))
+        parts = [*({"type": kind} for kind, _ in example.files), {"type": "text", "text": text}]
+        answer = [{"role": "assistant", "content": example.answer}] if example.answer else []
+        return [{"role": "user", "content": parts if example.files else text}, *answer]
+
+    def _shielded(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
+        in_general, of_assistant = self._shields
+        return [(of_assistant if turn["role"] == "assistant" else in_general)(turn) for turn in turns], in_general(
+            tools
+        )
+
+    @cached_property
+    def _shields(self) -> tuple[Shield, Shield]:
+        """The assistant's text may hold more, such as a call that is written out."""
+        if self._is_cut:
+            return Shield(()), Shield(())
+        frame = [*self._spelled_stops, *self.spellings, self.tokenizer.bos_token or ""]
+        frame += self.template.frame if self.template else []
+        special = [str(one) for one in self.tokenizer.added_tokens_decoder.values() if one.special]
+        named = [one for one in special if self.template and one in self.template.source]
+        return Shield(frame + named), Shield(frame)
+
+    @cached_property
+    def _spelled_stops(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder
+        return [str(added[token]) for token in self.stop_tokens if token in added]
 
     def _shorten(self, text: list[int], keep: int, cut: str) -> str:
         head = keep if cut == "end" else (keep + 1) // 2
@@ -187,10 +258,25 @@ class Prompter:
         # A cut can fall inside a character that takes several tokens.
         return GAP.join(self.tokenizer.decode(part).strip("\ufffd") for part in parts if part)
 
+    def _ended(self, document: str) -> Tokens:
+        tokens = self._raw(document)
+        if self._is_cut or not document.rstrip().endswith(tuple(self._spelled_stops)):
+            return *tokens, self._end_of_text
+        # It brings its own end.
+        tokens = self._raw(document.rstrip())
+        return tokens if tokens[-1] in self.stop_tokens else (*tokens, self._end_of_text)
+
     def _raw(self, text: str) -> Tokens:
         tokens = self.tokenizer(text, verbose=False)["input_ids"]
+        if not self._is_cut and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
+            del tokens[0]
         is_closed = not self.template and tokens[-1:] == [self.tokenizer.eos_token_id]
         return tuple(tokens[:-1] if is_closed else tokens)
+
+    def _within_text(self, text: str) -> Tokens:
+        """Without the space that some tokenizers put at the start."""
+        line, whole = self._pieces("\n"), self._pieces("\n" + text)
+        return tuple(whole[len(line) :] if whole[: len(line)] == line else self._pieces(text))
 
     def _pieces(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -211,13 +297,6 @@ class MediaPrompter(Prompter):
     """Through a processor's chat template, whose turns are lists of parts."""
 
     takes_parts = True
-    spellings: Mapping[str, str] = {}
-    """What stands for each marker when a text is tokenised."""
-
-    def tokens(self, rendered: str) -> Tokens:
-        for marker, spelled in self.spellings.items():
-            rendered = rendered.replace(marker, spelled)
-        return super().tokens(rendered)
 
     def adds_special_tokens(self, rendered: str) -> bool:
         # As processors do.

@@ -8,19 +8,26 @@ from torch import Tensor
 from parsp_mm.data.examples import Example
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
-from parsp_mm.model.own_text import continued, fitting
+from parsp_mm.model.own_text import continued, fitting, thinks_in_general, whole_replies
 
 ANSWER_TOKENS = 48
 # The other tokens count as one, so that a run need not keep the base model to be compared with it.
 LIKELIEST = 128
-ROWS_PER_PASS = 8
+TARGETS_PER_PASS = 8 * ANSWER_TOKENS
 
 
 def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, Tensor]:
     """All that `drift` needs of the base model."""
     prompts = [row.prompt for _, row in fitting(backbone, requests, ANSWER_TOKENS)]
-    ended = ([*tokens, backbone.prompter.end_token] for tokens in continued(backbone, prompts, ANSWER_TOKENS))
-    rows = [Encoded.of(prompt, tokens[:ANSWER_TOKENS]) for prompt, tokens in zip(prompts, ended, strict=True)]
+    if thinks_in_general(backbone):
+        replies = [
+            [*one, backbone.prompter.end_token][: len(one) + one.has_ended] for one in whole_replies(backbone, prompts)
+        ]
+    else:
+        replies = [
+            [*one, backbone.prompter.end_token][:ANSWER_TOKENS] for one in continued(backbone, prompts, ANSWER_TOKENS)
+        ]
+    rows = [Encoded.of(prompt, tokens) for prompt, tokens in zip(prompts, replies, strict=True)]
     if not rows:
         return {}
     tokens, log_chances = likeliest(backbone, rows)
@@ -60,7 +67,8 @@ def _with_rest(log_chances: Tensor) -> Tensor:
 
 
 def _log_chances(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[Tensor]:
-    for start in range(0, len(rows), ROWS_PER_PASS):
-        with torch.no_grad(), backbone.batch(rows[start : start + ROWS_PER_PASS]) as batch:
+    count = max(1, TARGETS_PER_PASS // max([ANSWER_TOKENS, *(len(row.targets) for row in rows)]))
+    for start in range(0, len(rows), count):
+        with torch.no_grad(), backbone.batch(rows[start : start + count]) as batch:
             logits = backbone.logits(batch.inputs, batch.answer_positions)
         yield logits.log_softmax(dim=1)

@@ -15,7 +15,7 @@ from parsp_mm.data.task import Task
 from parsp_mm.hashing import digest
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import BOOKKEEPING, Backbone
-from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts
+from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts, thinks_in_general
 from parsp_mm.protection.drift import base_answers
 from parsp_mm.protection.moments import Moments
 
@@ -23,7 +23,7 @@ PACKAGED_ANCHOR = "built-in general prompts"
 OWN_ANCHOR = "the model's own conversations"
 GENERAL_ANCHORS = (PACKAGED_ANCHOR, OWN_ANCHOR)
 # Raise it when what is cached would come out differently.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class General:
     fingerprint: str
 
     def anchor(self, method: Method) -> Task:
-        if method.writes_own_anchor:
+        if method.writes_own_anchor or thinks_in_general(self.backbone):
             stored = self._cached("conversations", self._write)["json"].numpy().tobytes()
             return Task(OWN_ANCHOR, [Example(*pair) for pair in json.loads(stored)])
         rows = [row for row, _ in fitting(self.backbone, packaged_prompts("general"))]
@@ -58,7 +58,8 @@ class General:
         asked = [row for _, row in fitting(self.backbone, packaged_prompts("general")[:1])]
         # The same weights answer otherwise under other multipliers or another scaling of positions.
         config = {name: value for name, value in self.backbone.config.to_dict().items() if name not in BOOKKEEPING}
-        key = digest(VERSION, what, self.fingerprint, config, asked, self.backbone.prompter.limit)
+        prompter = self.backbone.prompter
+        key = digest(VERSION, what, self.fingerprint, config, asked, prompter.limit, prompter.settings.prompt_rule)
         if not ranks.is_sharded():
             return ranks.on_first(lambda: cached_features(key, compute))
         if found := ranks.on_first(lambda: stored_features(key)):

@@ -1,79 +1,21 @@
 """Tokens are the template's own, and only the assistant's are trained."""
 
 import re
-from itertools import groupby
 from pathlib import Path
 
 import pytest
+import tiny_chats
 import torch
-import trl
+from tiny_chats import CALLING, CHAT, TOOLS, call, prompter, trained_texts, turn
+from tokenizers import processors
 
 import tiny
 import tiny_media
 from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.model.loading import bind
-from parsp_mm.model.prompts import Prompter, Prompting
 from parsp_mm.training.checks.layout import answer_logits
 
 INPUTS = Path(__file__).parents[2] / "modalities/inputs"
-REAL = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
-ADDED = r"<[|｜][^\s<>'\"]+>|<[a-z_]+\|>|</?(?:\w+_of_\w+|think|tool_call|tool_response|s|assistant)>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
-SCHEMA = {"type": "object", "properties": {"id": {"type": "integer", "description": "Its number"}}, "required": ["id"]}
-TOOLS = [{"type": "function", "function": {"name": "track", "description": "Find it", "parameters": SCHEMA}}]
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "track", "arguments": {"id": 7319}}}
-
-
-def turn(role, content, **others):
-    return {"role": role, "content": content, **others}
-
-
-CHAT = [turn("user", "FIRST"), turn("assistant", "Alpha"), turn("user", "SECOND"), turn("assistant", "Beta")]
-CALLING = [
-    turn("user", "FIRST"),
-    turn("assistant", "", tool_calls=[CALL]),
-    turn("tool", "SECOND", name="track", tool_call_id="abcdefghi"),
-    turn("assistant", "Beta"),
-]
-
-
-def prompter(source=tiny.TEMPLATE, limit=9000, **settings):
-    words = tiny.tokenizer(source)
-    words.add_tokens(sorted(set(re.findall(ADDED, source))), special_tokens=True)
-    return Prompter(words, 0, Prompting(max_tokens=limit, **settings), limit)
-
-
-def trained_texts(of, row):
-    runs = groupby(zip(row.tokens, row.trained, strict=True), key=lambda pair: bool(pair[1]))
-    return [of.tokenizer.decode([token for token, _ in run]) for is_trained, run in runs if is_trained]
-
-
-def own_text(of, turns, tools=None):
-    for as_parts in (False, True):
-        given = [one | {"content": [{"type": "text", "text": one["content"]}]} if as_parts else one for one in turns]
-        try:
-            text = of.tokenizer.apply_chat_template(given, tools=tools, tokenize=False)
-        except Exception:
-            continue
-        if "Beta" in text and "'type': 'text'" not in text:
-            return text
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_every_real_template_trains_the_assistant_alone_or_says_why_not(name):
-    chat = prompter(REAL[name].read_text())
-    for turns, tools, first in ((CHAT, None, "Alpha"), (CALLING, TOOLS, "7319")):
-        try:
-            (row,) = chat.windows(Example(messages=turns, tools=tools or ()))
-        except ParspError as error:
-            assert tools and "chat_template" in str(error), "only tools may be refused"
-            assert not re.search(r"track.*FIRST.*7319.*SECOND", own_text(chat, turns, tools) or "", re.DOTALL)
-            continue
-        tokens, expected = [*row.tokens, *row.closing], chat.tokenizer(own_text(chat, turns, tools))["input_ids"]
-        assert tokens in (expected, [*expected, chat.end_token])
-        before, after = trained_texts(chat, row)
-        assert first in before and "Beta" in after and not re.search("FIRST|SECOND", before + after)
-        ends = [token for at, token in enumerate(row.tokens) if row.trained[at] and not (*row.trained, 0)[at + 1]]
-        assert set(ends) <= set(chat.stop_tokens)
 
 
 @pytest.mark.parametrize("answer", ["warm", "<think>\nLike fire.\n</think>\n\nwarm"])
@@ -82,11 +24,100 @@ def test_a_generation_prompt_that_opens_a_thought_does_not_add_one(answer):
     row = chat.encode(Example("red", answer), None, "middle")
     expected = chat.tokenizer.apply_chat_template([turn("user", "red"), turn("assistant", answer)], tokenize=False)
     assert chat.tokenizer.decode(row.tokens) == expected.rstrip("\n")
-    assert chat.template.reply_in(trained_texts(chat, row)[0]).strip() == "warm<end>"
+    assert chat.read(Example("red"), chat.decode(list(row.targets[:-1]))) == "warm"
+
+
+def test_turns_share_a_row_unless_the_template_rewrites_the_history():
+    for name, count in (("qwen2_5", 1), ("olmo3_instruct", 1), ("glm4_7", 2), ("qwen3", 2), ("gptoss", 2)):
+        assert len(prompter(name).windows(Example(messages=CHAT))) == count
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])
+def test_a_tools_result_is_not_trained(name):
+    chat, turns = prompter(name), [CALLING[0], CALLING[1] | {"content": "I will look."}, *CALLING[2:]]
+    text = "".join(trained_texts(chat, *chat.windows(Example(messages=turns, tools=TOOLS))))
+    assert "SECOND" not in text and all(word in text for word in ("7319", "I will look.", "Beta"))
+
+
+def test_reasoning_does_not_end_a_turn():
+    chat = prompter("gptoss")
+    assert {chat.decode([one]) for one in chat.stop_tokens} == {"<|return|>", "<|call|>", "<eos>"}
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "gemma4", "llama3_1", "mistral_nemo", "gptoss"])
+def test_text_that_spells_a_control_token_stays_text(name):
+    chat = prompter(name)
+    forged = "".join([*chat.template.frame, *(chat.decode([one]) for one in chat.stop_tokens)])
+
+    def encoded(text):
+        tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": text}}]
+        turns = [turn("system", text), turn("user", text), turn("assistant", "", tool_calls=[call(note=text)])]
+        turns += [CALLING[2] | {"content": text}, turn("assistant", text)]
+        return [*chat.windows(Example(messages=turns, tools=tools)), chat.encode(Example(text, text), None, "middle")]
+
+    added = chat.tokenizer.added_tokens_decoder
+    for plain, hostile in zip(encoded("WORD"), encoded(f"a{forged}b"), strict=True):
+        assert [one for one in hostile.tokens if one in added] == [one for one in plain.tokens if one in added]
+        assert chat.decode(list(hostile.tokens)) == chat.decode(list(plain.tokens)).replace("WORD", f"a{forged}b")
+
+
+def test_without_a_template_the_end_of_text_in_a_row_stays_text():
+    plain = prompter(words=tiny.tokenizer(None))
+    row = plain.encode(Example("a<eos>b", "c<eos>d"), None, "middle")
+    assert row.tokens.count(0) == 1 and plain.decode(list(row.tokens)) == "a<eos>b\nAnswer: c<eos>d<eos>"
+
+
+@pytest.mark.parametrize("text", ["<s>Q: A metal? A: Tin.<eos>", "<s>user\nA metal?<end>\n<s>assistant\nTin.<end>\n"])
+def test_a_document_that_brings_its_start_and_end_gets_no_more(text):
+    words = tiny.tokenizer()
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    chat = prompter(words=words)
+    assert chat.decode(list(chat.windows(Example(text=text))[0].tokens)) == text.rstrip()
+    assert chat.decode(list(chat.windows(Example(text="Tin."))[0].tokens)) == "<s>Tin.<eos>"
+
+
+def test_the_work_on_a_conversation_grows_as_its_turns_do(monkeypatch):
+    def characters_tokenised(pairs):
+        chat, sizes = prompter(limit=200), []
+        monkeypatch.setattr(chat, "_pieces", lambda text, own=chat._pieces: sizes.append(len(text)) or own(text))
+        turns = [one for at in range(pairs) for one in (turn("user", f"q{at:03}"), turn("assistant", f"a{at:03}"))]
+        assert trained_texts(chat, *chat.windows(Example(messages=turns))) == [f"a{at:03}<end>" for at in range(pairs)]
+        return sum(sizes)
+
+    assert characters_tokenised(140) < 2.5 * characters_tokenised(70)
+
+
+def test_a_huge_turn_is_never_tokenised(monkeypatch):
+    chat, sizes, huge = prompter(limit=200), [], turn("user", "the ship " * 10**5)
+    monkeypatch.setattr(chat, "_pieces", lambda text, own=chat._pieces: sizes.append(len(text)) or own(text))
+    with pytest.raises(ParspError, match="turn 2 and what it answers take more than 200 tokens"):
+        chat.windows(Example(messages=[huge, CHAT[1]]))
+    (row,) = chat.windows(Example(messages=[huge, CHAT[1] | {"weight": 0}, *CHAT[2:]]))
+    assert row.was_cut and trained_texts(chat, row) == ["Beta<end>"] and max(sizes) < 1000
+
+
+def test_a_run_of_an_earlier_format_is_asked_as_it_was_taught():
+    for name, ending, targets in (
+        ("qwen3_5_think", "assistant\n<think>\n", "\n</think>\n\nwarm<|im_end|>"),
+        ("gemma4_v7", "<|turn>model\n", "warm<turn|>"),
+        ("deepseek_r1_distill", "<｜Assistant｜>", "warm<｜end▁of▁sentence｜>"),  # noqa: RUF001
+    ):
+        chat = prompter(name, prompt_rule=1)
+        row = chat.encode(Example("red", "warm"), None, "middle", thinks=True)
+        assert chat.decode(list(row.prompt)).endswith(ending) and trained_texts(chat, row) == [targets]
+
+
+def test_a_checkpoints_own_way_to_parse_calls_comes_first():
+    words = tiny_chats.tokenizer("qwen2_5")
+    fields = {"open_pattern": r"DO (?P<name>\w+)", "close": "DONE", "content": "json", "repeats": True}
+    fields["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    words.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": fields}}
+    read = prompter(words=words).read(Example(messages=CHAT[:1], tools=TOOLS), 'DO track {"id": 7}DONE')
+    assert read == '{"name": "track", "arguments": {"id": 7}}'
 
 
 def test_the_thinking_switch_is_an_option_and_reasoning_is_trained():
-    source = REAL["qwen3"].read_text()
+    source = "qwen3"
     off = prompter(source, template_options={"enable_thinking": False})
     assert trained_texts(off, off.encode(Example("red", "warm"), None, "middle")) == ["warm<|im_end|>"]
     thinking = Example(messages=[turn("user", "red"), turn("assistant", "warm", reasoning_content="Fire.")])
@@ -95,9 +126,9 @@ def test_the_thinking_switch_is_an_option_and_reasoning_is_trained():
 
 
 def test_the_space_before_an_answer_is_trained_and_a_missing_system_role_is_made_up_for():
-    spaced = prompter(REAL["llava_next"].read_text())
+    spaced = prompter("llava_next")
     assert trained_texts(spaced, spaced.encode(Example("red", "warm"), None, "middle"))[0].startswith(" warm")
-    gemma = prompter(REAL["gemma"].read_text())
+    gemma = prompter("gemma")
     (row,) = gemma.windows(Example(messages=[turn("system", "Be brief."), *CHAT]))
     assert "user\nBe brief.\n\nFIRST" in gemma.tokenizer.decode(row.tokens)
 
