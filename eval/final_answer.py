@@ -53,16 +53,21 @@ class FinalAnswer(Metric):
     @classmethod
     def fit(cls, rows: Sequence[Example]) -> Fit:
         answers = some_answers(rows)
-        # A leading zero marks a code, in which 007 is not 7.
-        are_numbers = all(NUMBER.fullmatch(text) and not re.match(r"0\d", text) for text in answers)
-        are_solutions = all(BOX in text or re.search(r"#### *\S+\s*$", text) for text in answers)
-        return Fit.FORM if are_solutions or (are_numbers and not repeat(answers)) else Fit.NONE
+        are_solutions = all(BOX in text or re.search(r"#### *\S+\s*$|^[A-Z]\n\s*\S", text) for text in answers)
+        return Fit.FORM if are_solutions or _are_quantities(answers) else Fit.NONE
 
     def score(self, example: Example, prediction: Prediction) -> float:
         given = prediction.text
         return 100.0 * any(
             given.strip() == true.strip() or _is_right(_plain(true), _plain(given)) for true in accepted(example)
         )
+
+
+def _are_quantities(answers: Sequence[str]) -> bool:
+    """Not codes, in which 007 is not 7, nor labels that are numbered from 0 or 1."""
+    if not all(NUMBER.fullmatch(text) and not re.match(r"0\d", text) for text in answers):
+        return False
+    return not (repeat(answers) and set(answers) <= set(map(str, range(len(set(answers)) + 1))))
 
 
 def _plain(text: str) -> str:

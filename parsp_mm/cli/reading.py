@@ -14,13 +14,17 @@ from parsp_mm.console import notice
 
 @app.command()
 def init(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="A file or folder of rows for each task.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="A file, folder or glob for each task.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path("config.yaml"),
+    layout: Format = None,
+    assignments: TaskKeys = None,
 ) -> None:
     """Write a commented config for your own files. One with `test` in its name holds its task's test rows."""
+    from parsp_mm.studies.config_file import with_assignments
     from parsp_mm.studies.starter import write_starter
 
-    write_starter(resources.files("parsp_mm.configs").joinpath("starter.txt").read_text("utf-8"), files, out)
+    keys = with_assignments({"format": layout} if layout else {}, assignments or [])
+    write_starter(resources.files("parsp_mm.configs").joinpath("starter.txt").read_text("utf-8"), files, out, keys)
     print(out)
     notice(f"Next: parsp run {out} --out runs/{out.stem}")
 
