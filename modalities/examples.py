@@ -14,10 +14,11 @@ from parsp_mm.data.conversations import MEDIA, Turn, heading, text_of, untrained
 from parsp_mm.errors import require
 
 from .cells import answer_in, numbers_in, objects_in, text_in, texts_in
-from .chats import Part, content_from, is_turns, tools_from, turns_from
+from .chats import content_from, is_turns, tools_from, turns_from
 from .columns import CORNERS
 from .leftovers import Leftovers
 from .media_parts import file_in, placed
+from .parts import Part
 
 PLACES = {"box", "point", "heatmap", *CORNERS}
 DETAILS = {"answer_type", "group", "rejected", "answers", *PLACES}

@@ -11,8 +11,8 @@ from parsp_mm.data.conversations import MEDIA, Turn
 from parsp_mm.errors import require
 
 from .cells import cells_in, seconds_in
-from .chats import Part
 from .layouts import expecting, media_path
+from .parts import Part
 
 MARKER = re.compile(rf"<({'|'.join(MEDIA)})>\n?")
 STRETCH = ("offset", "duration", "end")

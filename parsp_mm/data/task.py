@@ -1,6 +1,5 @@
 """A task: named rows, where they come from, and how they are scored."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import mode
 from typing import Any, Literal
 
-from parsp_mm.data.conversations import MEDIA, answer_of, heading, is_trained, preceded, text_of
+from parsp_mm.data.completing import checked, instructed, note_spellings
+from parsp_mm.data.conversations import MEDIA, text_of
 from parsp_mm.data.examples import FILES, Example, Source, composed
 from parsp_mm.data.locations import Location
 from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media_rows import mirror_images, with_checked_media, without_long_clips
-from parsp_mm.data.metric import Metric
 from parsp_mm.data.text import encoded_as
 from parsp_mm.errors import ParspError, require, require_positive, unknown
 from parsp_mm.hashing import digest, sample
@@ -27,7 +25,6 @@ SPLITS = ("train", "validation", "test")
 
 # Not the run's seed: runs that differ in seed must score the same rows to be compared in pairs.
 ROW_LIMIT_SEED = 0
-MAX_ROW_CHARACTERS = 10_000_000
 CLASS_GROUP = re.compile(r"(\d+)/(\d+)")
 _shared_reads: list[dict[str, list[Example]]] = []
 
@@ -139,7 +136,8 @@ class Task:
 
     def as_asked(self, row: Example) -> Example:
         """A row that needs no answer, in the words in which the task asks its own; of a conversation, its last turn."""
-        row = self._instructed(replace(row, request=row.request or metrics.get(self.metric).request))
+        row = replace(row, request=row.request or metrics.get(self.metric).request)
+        row = instructed(row, self.instruction, self.choices)
         last = len(row.messages) - 1
         return row.part(0, last + 1, trained_from=last) if row.messages else row
 
@@ -226,9 +224,11 @@ class Task:
         completed = []
         for row in examples:
             try:
-                completed.append(self._complete(row, metric))
+                completed.append(checked(row, metric, self.instruction, self.choices))
             except ParspError as error:
                 raise ParspError(f"{row.origin}: {error}") from None
+        if split == "train":
+            note_spellings(completed)
         # Only the rows that are used: decoding every picture of a large set would take an hour.
         used = sample(completed, getattr(self, f"max_{split}_rows"), ROW_LIMIT_SEED)
         if self.stretch and split == "train":
@@ -261,60 +261,6 @@ class Task:
         require(bool(examples), f"{text}: no rows")
         return examples
 
-    def _complete(self, example: Example, metric: Metric) -> Example:
-        length = sum(map(len, (example.prompt, example.answer, example.instruction, example.text, *example.choices)))
-        length += len(json.dumps(example.messages, ensure_ascii=False, default=str)) if example.messages else 0
-        if length > MAX_ROW_CHARACTERS:
-            raise ParspError(f"the row has {length:,} characters, and may have {MAX_ROW_CHARACTERS:,}")
-        if example.messages:
-            example = _with_reply(example)
-        elif example.text:
-            require(bool(example.text.strip()), "the text is empty")
-        else:
-            example = _with_answer(example, metric)
-        example = self._instructed(example)
-        if type(metric).check is not Metric.check and not example.is_document:
-            for question in example.questions():
-                metric.check(question)
-        return example
-
-    def _instructed(self, example: Example) -> Example:
-        if example.text or not (self.instruction or self.choices or example.messages):
-            return example
-        instruction, choices = example.instruction or self.instruction, example.choices or self.choices
-        if not example.messages:
-            return replace(example, instruction=instruction, choices=choices)
-        if not (lead := heading(instruction, choices)):
-            return example
-        turns = list(example.messages)
-        if (first := next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)) is not None:
-            turns[first] = preceded(turns[first], f"{lead}\n")
-        return replace(example, messages=turns, instruction="", choices=())
-
-
-def _with_answer(example: Example, metric: Metric) -> Example:
-    answer = example.answer or (mode(example.answers) if example.answers else "")
-    request = example.request or metric.request or ("box" if not answer and example.has_place else "")
-    if request in ("box", "affordance"):
-        require(example.has_place, "the row has no box, point or heatmap")
-        require(bool(example.prompt.strip()), "the prompt is empty; it must say what is to be found")
-    else:
-        require(bool(answer.strip()), "the answer is empty")
-    require(bool(example.prompt.strip() or example.image or example.audio), "the prompt is empty")
-    is_same = answer == example.answer and request == example.request
-    return example if is_same else replace(example, answer=answer, request=request)
-
-
-def _with_reply(example: Example) -> Example:
-    if (example.answer or example.answers) and example.messages[-1]["role"] != "assistant":
-        reply = {"role": "assistant", "content": example.answer or mode(example.answers)}
-        example = replace(example, messages=[*example.messages, reply])
-    require(any(map(is_trained, example.messages)), "the conversation has no turn of the assistant to train or score")
-    replies = (turn for turn in example.messages if turn["role"] == "assistant")
-    for number, turn in enumerate(replies, start=1):
-        require(not is_trained(turn) or bool(answer_of(turn).strip()), f"reply {number}: the answer is empty")
-    return example
-
 
 def as_locations(rows: Rows) -> list[str]:
     """Empty for rows that are given in memory."""
@@ -325,12 +271,12 @@ def as_locations(rows: Rows) -> list[str]:
 
 def _with_origins(examples: Sequence[object], where: str) -> list[Example]:
     require(bool(examples), f"{where}: no rows")
-    checked = []
+    placed = []
     for number, row in enumerate(examples, start=1):
         if not isinstance(row, Example):
             raise ParspError(f"{where}, row {number}: expected an Example, found {type(row).__name__}")
-        checked.append(row if row.origin else replace(row, origin=f"{where}, row {number}"))
-    return checked
+        placed.append(row if row.origin else replace(row, origin=f"{where}, row {number}"))
+    return placed
 
 
 def _content(example: Example) -> dict[str, Any]:

@@ -155,7 +155,8 @@ def _parse(text: str) -> Any:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ParspError(f"{line}not valid YAML: {error.problem}") from None
+        advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise ParspError(f"{line}not valid YAML: {error.problem}{advice}") from None
     except RecursionError:
         raise ParspError(f"nested more than {MAX_DEPTH} levels deep") from None
     except yaml.YAMLError as error:
