@@ -13,7 +13,7 @@ from parsp_mm.model.own_text import continued, fitting, thinks_in_general, whole
 ANSWER_TOKENS = 48
 # The other tokens count as one, so that a run need not keep the base model to be compared with it.
 LIKELIEST = 128
-TARGETS_PER_PASS = 8 * ANSWER_TOKENS
+ROWS_PER_PASS = 8
 
 
 def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ def _with_rest(log_chances: Tensor) -> Tensor:
 
 
 def _log_chances(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[Tensor]:
-    count = max(1, TARGETS_PER_PASS // max([ANSWER_TOKENS, *(len(row.targets) for row in rows)]))
+    count = max(1, ROWS_PER_PASS * ANSWER_TOKENS // max([ANSWER_TOKENS, *(len(row.targets) for row in rows)]))
     for start in range(0, len(rows), count):
         with torch.no_grad(), backbone.batch(rows[start : start + count]) as batch:
             logits = backbone.logits(batch.inputs, batch.answer_positions)
