@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,13 +19,16 @@ from parsp_mm.data.metric import Prediction
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
 from parsp_mm.hashing import digest
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import POSITIONS_PER_PASS, Encoded, common_start
 from parsp_mm.model.decoding import answer_with_confidence
 from parsp_mm.store.record import apart_file, heads_file
 from parsp_mm.training.course import Course
 
 # Enough for rows that begin alike or are as long to meet in a pass, and few enough that a kill loses little.
 ROWS_AT_ONCE = 256
+MOST_ROWS_DECODED = 128
+MOST_TOKENS_DECODED = 2**14
 JOB = "_job"
 
 
@@ -36,9 +40,27 @@ def answered(
     found: dict[int, tuple[str, float]] = {}
     backbone.prepare(rows)
     with course.answering():
-        for group in backbone.passes(rows, limit):
+        for group in _passes(backbone, rows, limit):
             found |= zip(group, answer_with_confidence(backbone, [rows[at] for at in group], limit), strict=True)
     return [(backbone.read(example, found[at][0]), found[at][1]) for at, example in enumerate(examples)]
+
+
+def _passes(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[list[int]]:
+    """Those of short rows are joined, since each step of decoding reads all the weights, for however few rows."""
+    # Reasoning may run far past the limit.
+    if any(row.media for row in rows) or ((thoughts := backbone.prompter.thoughts) and thoughts.is_native):
+        return backbone.passes(rows, limit)
+    joined: list[list[int]] = []
+    for group in backbone.passes(rows, limit):
+        inputs = [rows[at].inputs for at in chain(*joined[-1:], group)]
+        longest = max(map(len, inputs))
+        shared = common_start(inputs) if backbone.can_share(longest + limit + 1) else 0
+        has_room = len(inputs) <= min(MOST_ROWS_DECODED, MOST_TOKENS_DECODED // (shared + limit))
+        if joined and has_room and shared + len(inputs) * (longest - shared) <= POSITIONS_PER_PASS:
+            joined[-1] += group
+        else:
+            joined.append(list(group))
+    return joined
 
 
 def encoded(course: Course, task: Task, examples: Sequence[Example]) -> list[Encoded]:

@@ -86,6 +86,15 @@ def test_confidence_is_the_probability_of_the_whole_answer(finished, shares_pref
         assert confidence == pytest.approx(math.prod(chances), rel=1e-3)
 
 
+def test_many_rows_at_once_get_the_answers_that_each_gets_alone(finished):
+    course, examples = Course.open(finished, None, "cpu", False), tiny.examples("animals", 70)
+    examples = [Example(one.prompt + " red" * (at % 7)) for at, one in enumerate(examples)]
+    rows = [course.backbone.encode(example) for example in examples]
+    assert len(predicting._passes(course.backbone, rows, 3)) < len(course.backbone.passes(rows, 3))
+    together = [prediction for prediction, _ in predicting.answered(course, examples, rows, 3)]
+    assert together == [course.predict(example, 3) for example in examples]
+
+
 def test_an_output_has_one_writer_and_one_job(predict, tmp_path, monkeypatch):
     monkeypatch.setattr(predicting, "ROWS_AT_ONCE", 2)
     out, rows = tmp_path / "out.jsonl", "id,prompt\n" + "".join(f"{at},red or blue {at}\n" for at in range(5))
