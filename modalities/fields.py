@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from parsp_mm import ParspError, Source
-from parsp_mm.data.conversations import text_of
+from parsp_mm.data.conversations import MEDIA, media_in, text_of
 from parsp_mm.errors import require
 
 from .cells import is_empty, json_text, objects_in, text_in, texts_in, truth_in, weight_in
 from .chats import is_turns, turns_from
-from .columns import Columns
+from .columns import WITH_MEDIA, Columns
 from .layouts import plain_name
 from .leftovers import Leftovers
 
@@ -76,7 +76,14 @@ def _settle(
         return []
     said = str(row["messages"])
     repeated = [one for one in ("instruction", "context") if one in row and repr(str(row[one]).strip())[1:-1] in said]
-    return [*repeated, *(["prompt"] if "prompt" in row else [])]
+    of_media = [field for field in WITH_MEDIA if field in row and field not in source.columns]
+    if of_media and _has_media(row, leftovers):
+        of_media = []
+    return [*repeated, *of_media, *(["prompt"] if "prompt" in row else [])]
+
+
+def _has_media(row: dict[str, Any], leftovers: Leftovers) -> bool:
+    return not row.keys().isdisjoint(MEDIA) or bool(media_in(turns_from("messages", row["messages"], leftovers)))
 
 
 def _holds_turns(value: Any) -> bool:

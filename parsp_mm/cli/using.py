@@ -11,6 +11,7 @@ from parsp_mm.cli.options import After, Device, Format, Metric, Model, Run, Task
 from parsp_mm.console import console, notice
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require, unknown
+from parsp_mm.registry import metrics
 
 Limit = Annotated[int, typer.Option(min=1, help="The longest that an answer may be.")]
 AsTask = Annotated[
@@ -33,7 +34,6 @@ def evaluate(
     """Score a stored run on other rows."""
     task = task_from(assignments, name=Path(test).name, test=test, metric=metric, format=layout)
     from parsp_mm.model.evaluation import mean_score
-    from parsp_mm.registry import metrics
     from parsp_mm.training.course import Course
 
     scored = Course.open(folder, model, device, trust_code, after).score_aside(task)
@@ -94,7 +94,7 @@ def predict(
     """Answer a file of rows, as JSON Lines: each row's own columns, a `prediction` and its `confidence`."""
     from parsp_mm.data.instructions import with_instruction
     from parsp_mm.training.course import Course
-    from parsp_mm.training.predicting import predictions, write_predictions
+    from parsp_mm.training.predicting import as_line, predictions, write_predictions
 
     task = task_from(assignments, is_checked=False, name="rows", test=rows, format=layout, **_keys_of(folder, name))
     examples = task.requests()
@@ -105,7 +105,7 @@ def predict(
         write_predictions(course, task, examples, max_new_tokens, out)
         return print(out)
     for row in predictions(course, task, examples, max_new_tokens):
-        print(json.dumps(row, ensure_ascii=False), flush=True)
+        print(as_line(row), flush=True)
 
 
 @app.command()
@@ -153,4 +153,6 @@ def _keys_of(folder: Path, name: str | None) -> dict[str, Any]:
         return {}
     tasks = {task.name: task for task in _taught(folder, with_anchors=True)}
     require(name in tasks, unknown("task", name, tasks))
-    return {key: getattr(tasks[name], key) for key in ("instruction", "choices", "metric", "max_text_tokens", "cut")}
+    # A metric that the user's own program registered is not known here.
+    keys = ["instruction", "choices", "max_text_tokens", "cut", *["metric"] * (tasks[name].metric in metrics.entries())]
+    return {key: getattr(tasks[name], key) for key in keys}

@@ -86,10 +86,10 @@ def predictions(
         some = [at for at in group if at in asked]
         found = answered(course, [asked[at] for at in some], [rows[at] for at in some], limit) if some else []
         answers = dict(zip(some, found, strict=True))
-        yield from (_line(requests[at], *answers.get(at, (None, None))) for at in group if at >= done)
+        yield from (_row(requests[at], *answers.get(at, (None, None))) for at in group if at >= done)
 
 
-def _line(request: Example, prediction: Prediction | None, confidence: float | None) -> dict[str, Any]:
+def _row(request: Example, prediction: Prediction | None, confidence: float | None) -> dict[str, Any]:
     added: dict[str, Any] = {
         "prediction": prediction and prediction.text.strip(),
         "confidence": confidence and float(f"{confidence:.4g}"),
@@ -107,6 +107,11 @@ def _line(request: Example, prediction: Prediction | None, confidence: float | N
     return line | added
 
 
+def as_line(row: dict[str, Any]) -> str:
+    """Half of a character, which a column that is only passed on may hold, stays an escape."""
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
 def write_predictions(course: Course, task: Task, requests: Sequence[Example], limit: int, file: Path) -> None:
     """Each line names its job, so that only the same job goes on with the file."""
     job = {JOB: _job(course, task, requests, limit)}
@@ -121,7 +126,7 @@ def write_predictions(course: Course, task: Task, requests: Sequence[Example], l
             done, size = done + is_whole, size + is_whole * len(line)
         lines.truncate(size)
         for row in predictions(course, task, requests, limit, done):
-            lines.write(json.dumps(job | row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            lines.write(f"{as_line(job | row)}\n".encode())
             lines.flush()
 
 
