@@ -45,7 +45,8 @@ def example_from(row: dict[str, Any], folder: Path, leftovers: Leftovers, **know
             prompt, instruction = instruction, ""
         # A label or an instruction recurs in thousands of rows.
         answer, instruction = sys.intern(answer), sys.intern(instruction)
-        return Example(prompt, answer, instruction=instruction, choices=choices, **(known | dict(files)))
+        known.update(files)
+        return Example(prompt, answer, instruction=instruction, choices=choices, **known)
     require(
         row.keys().isdisjoint(PLACES),
         "a box, point or heatmap answers one question about one picture, and this row is a conversation. A system "

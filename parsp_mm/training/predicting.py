@@ -22,6 +22,7 @@ from parsp_mm.hashing import digest
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import POSITIONS_PER_PASS, Encoded, common_start
 from parsp_mm.model.decoding import answer_with_confidence
+from parsp_mm.model.thinking import thinks
 from parsp_mm.store.record import apart_file, heads_file
 from parsp_mm.training.course import Course
 
@@ -165,7 +166,7 @@ def _alone_with(file: Path) -> Iterator[BinaryIO]:
 
 
 def streamed_reply(course: Course, turns: Sequence[Turn], limit: int) -> str:
-    """Printed as it is written. A long conversation loses its earliest turns."""
+    """Printed as it is written. What is returned, for the history, is without its reasoning."""
     backbone = course.backbone
     last = Example(turns[-1]["content"])
     if (row := backbone.encode(last)).was_cut:
@@ -175,10 +176,14 @@ def streamed_reply(course: Course, turns: Sequence[Turn], limit: int) -> str:
     prompt, tokenizer = torch.tensor([row.prompt], device=backbone.device), backbone.prompter.tokenizer
     backbone.model.generation_config = backbone.greedy_config
     with course.answering():
+        thoughts = backbone.prompter.thoughts
+        if thoughts and thoughts.is_native and (thoughts.is_prompted or thinks(backbone, [last])):
+            limit += backbone.prompter.limit
         tokens = backbone.model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=min(limit, backbone.context - len(row.prompt) + 1),
             streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         )
-    return str(tokenizer.decode(tokens[0, len(row.prompt) :], skip_special_tokens=True))
+    written = [token for token in tokens[0, len(row.prompt) :].tolist() if token not in backbone.prompter.stop_tokens]
+    return backbone.read(last, backbone.prompter.decode(written)).text

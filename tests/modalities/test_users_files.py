@@ -56,6 +56,11 @@ def test_a_conversation_is_printed_as_it_was_written(parsp, name):
     assert [*map(json.loads, parsp("data", file).out.splitlines())] == [*map(json.loads, file.read_text().splitlines())]
 
 
+def test_a_file_has_the_digest_that_stored_runs_know_it_by():
+    stored = json.loads((INPUTS / "digests-0.1.json").read_text())
+    assert {file: Task("t", INPUTS / file).digest("train") for file in stored} == stored
+
+
 def test_system_history_and_calls_become_turns():
     contents = [turn["content"] for turn in rows("system-history.jsonl")[0].messages]
     assert contents == ["Reply in French.", "What is 3 plus 4?", "Sept.", "And doubled?", "Quatorze."]
