@@ -2,7 +2,7 @@ import math
 from functools import cached_property
 
 from parsp_mm import VisionAdapter, register_adapter
-from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, Convention
+from parsp_mm.data.media.boxes import DEFAULT_BOX, Convention
 from parsp_mm.data.media.coverage import CoverageMap
 
 # A coarser map says less than four digits do, and a finer one is too long an answer.
@@ -33,13 +33,6 @@ class SmolVlm(VisionAdapter):
     def grid(self, placeholders: int) -> tuple[int, int] | None:
         side = math.isqrt(placeholders)
         return (side, side) if placeholders == self.processor.image_seq_len == side**2 else None
-
-
-@register_adapter("smolvlm-halves")
-class SmolVlmInHalves(SmolVlm):
-    """Writes a box from coarse to fine."""
-
-    grounding = BOX_IN_HALVES
 
 
 @register_adapter("smolvlm-centred")

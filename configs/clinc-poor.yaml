@@ -1,5 +1,8 @@
 # The stream of clinc-30 with poor training rows: a fifth have a wrong label, and four come ten times more.
+# It runs both ways: training every row, and skipping those that look mislabelled.
 extends: clinc-30
+grid:
+  settings: {training.skip_mislabelled: [false, true]}
 tasks:
   - {name: t01, options: {task: 1, intents: 5, rows: 24, mislabelled: 20, copies: 10}}
   - {name: t02, options: {task: 2, intents: 5, rows: 24, mislabelled: 20, copies: 10}}

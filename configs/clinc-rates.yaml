@@ -1,6 +1,5 @@
 # Chooses the rate of clinc-30's baseline: three tasks from another division of the intents, scored on validation rows.
 extends: clinc-30
-training: {round_each_task: true}
 task_defaults:
   format: clinc
   train: ${PARSP_DATA}/text/clinc150/data_full.json#train

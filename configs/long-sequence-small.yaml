@@ -8,7 +8,7 @@ anchors:
 task_defaults: {metric: accuracy, max_train_rows: 192, max_validation_rows: 8, max_test_rows: 100, max_text_tokens: 40}
 grid:
   methods:
-    - {label: parsp, sparsity: 0.17, calibration_rows: 64, memory_rows: 96}
+    - {label: parsp, projection: hard, sparsity: 0.17, calibration_rows: 64, memory_rows: 96}
     - {label: lora+replay, name: lora, replay: 0.02}
   orders:
     order4: [mnli, cb, wic, copa, qqp, boolqa, rte, imdb, yelp, amazon, sst-2, dbpedia, agnews, multirc, yahoo]

@@ -22,13 +22,13 @@ anchors:
   - {<<: *gsm8k, name: gsm8k loss, metric: nll}
 grid:
   methods:
-    - {label: parsp, lr: 3e-6, sparsity: 0.05}
+    - {label: parsp, lr: 3e-6, projection: hard, sparsity: 0.05}
     - lora
     - {label: lora+replay, name: lora, replay: 0.02}
     - o-lora
     - data
     - {label: data+replay, name: data, replay: 0.02}
     - osf
-    - {label: random-mask, lr: 3e-6, mask: random}
+    - {label: random-mask, lr: 3e-6, projection: hard, mask: random}
   orders:
     order1: [dbpedia, amazon, yahoo, agnews]

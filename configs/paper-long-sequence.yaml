@@ -64,7 +64,7 @@ tasks:
 
 grid:
   methods:
-    - {label: parsp, lr: 3e-6, sparsity: 0.17}
+    - {label: parsp, lr: 3e-6, projection: hard, sparsity: 0.17}
     - lora
     - {label: lora+replay, name: lora, replay: 0.02}
     - o-lora

@@ -13,7 +13,7 @@ anchors:
                  elementary_mathematics, high_school_biology, conceptual_physics]
 
 # Validation rows are split off the training file, since the benchmark's dev file is a copy of its test file.
-task_defaults: {format: cl-benchmark, metric: exact-match, max_train_rows: 1000, max_validation_rows: 500, max_test_rows: 500}
+task_defaults: {format: cl-benchmark, metric: exact-match-official, max_train_rows: 1000, max_validation_rows: 500, max_test_rows: 500}
 tasks:
   - name: dbpedia
     train: ${PARSP_DATA}/text/cl_benchmark/TC/dbpedia/train.json#0-90%
@@ -34,7 +34,7 @@ tasks:
 
 grid:
   methods:
-    - {label: parsp, lr: 3e-6, sparsity: 0.05}
+    - {label: parsp, lr: 3e-6, projection: hard, sparsity: 0.05}
     - lora
     - {label: lora+replay, name: lora, replay: 0.02}
     - o-lora

@@ -3,7 +3,7 @@ extends: paper-trace
 model: Qwen/Qwen2.5-7B
 grid:
   methods:
-    - {label: parsp, lr: 2e-5, sparsity: 0.17}
+    - {label: parsp, lr: 2e-5, projection: hard, sparsity: 0.17}
     - lora
     - {label: lora+replay, name: lora, replay: 0.02}
     - o-lora

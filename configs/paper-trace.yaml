@@ -47,7 +47,7 @@ tasks:
 
 grid:
   methods:
-    - {label: parsp, lr: 1e-5, sparsity: 0.17}
+    - {label: parsp, lr: 1e-5, projection: hard, sparsity: 0.17}
     - lora
     - {label: lora+replay, name: lora, replay: 0.02}
     - o-lora

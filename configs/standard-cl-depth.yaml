@@ -2,4 +2,4 @@
 extends: standard-cl-methods
 grid:
   methods:
-    - {label: parsp-shallow, depth_cost: 1}
+    - {label: parsp-shallow, projection: hard, depth_cost: 1}

@@ -22,4 +22,4 @@ anchors:
       max_new_tokens: 256, max_test_rows: 16, max_text_tokens: 160}
   - {<<: *gsm8k, name: gsm8k loss, metric: nll}
 grid:
-  methods: [{label: parsp, projection: hard}, {label: random-mask, mask: random}, {label: lora, name: lora, lr: 1e-3}]
+  methods: [{label: parsp, projection: hard}, {label: random-mask, projection: hard, mask: random}, {label: lora, name: lora, lr: 1e-3}]

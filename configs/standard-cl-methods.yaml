@@ -36,6 +36,6 @@ grid:
   methods:
     - {label: parsp, projection: hard}
     - {label: lora, name: lora, lr: 1e-3}
-    - {label: mask-only, name: parsp, null_space: false, lr: 3e-4}
+    - {label: mask-only, name: parsp, projection: hard, null_space: false, lr: 3e-4}
     - {label: full, name: full, lr: 3e-5}
     - {label: parsp-paper, name: parsp-paper, lr: 1e-3}

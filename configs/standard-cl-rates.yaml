@@ -22,14 +22,10 @@ grid:
     - {name: lora, lr: 3e-3}
     - {name: full, lr: 3e-5}
     - {name: full, lr: 1e-4}
-    - {label: mask-only lr=3e-4, lr: 3e-4, null_space: false, calibration_rows: 64}
-    - {label: mask-only lr=1e-3, lr: 1e-3, null_space: false, calibration_rows: 64}
+    - {label: mask-only lr=3e-4, lr: 3e-4, projection: hard, null_space: false, calibration_rows: 64}
+    - {label: mask-only lr=1e-3, lr: 1e-3, projection: hard, null_space: false, calibration_rows: 64}
     - {label: parsp-paper lr=3e-4, name: parsp-paper, lr: 3e-4, calibration_rows: 64, memory_rows: 64}
     - {label: parsp-paper lr=1e-3, name: parsp-paper, lr: 1e-3, calibration_rows: 64, memory_rows: 64}
-    - {name: o-lora, form: simple, lr: 1e-3}
-    - {name: o-lora, form: simple, lr: 3e-3}
-    - {name: data, form: simple, lr: 1e-3}
-    - {name: data, form: simple, lr: 3e-3}
     - {name: osf, lr: 3e-5}
     - {name: osf, lr: 1e-4}
     - {name: osf, lr: 3e-4}

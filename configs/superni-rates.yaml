@@ -1,6 +1,5 @@
 # Chooses the settings of superni-100's baselines, on spare tasks.
 extends: superni-100
-training: {round_each_task: true}
 tasks:
   - {name: t102, options: {task: 102}}
   - {name: t107, options: {task: 107}}

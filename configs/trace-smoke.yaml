@@ -6,5 +6,5 @@ zero_shot: false
 anchors:
   - {name: general, format: mmlu, train: "${PARSP_DATA}/text/mmlu/val", max_train_rows: 96, max_text_tokens: 96}
 task_defaults: {max_train_rows: 24, max_validation_rows: 4, max_test_rows: 24, max_text_tokens: 96, max_new_tokens: 32}
-method: {sparsity: 0.17, calibration_rows: 24, memory_positions: 512}
+method: {projection: hard, sparsity: 0.17, calibration_rows: 24, memory_positions: 512}
 grid: null

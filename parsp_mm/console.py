@@ -1,5 +1,6 @@
 """Notices and progress. Both go to standard error, which leaves standard output to results."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,14 +15,28 @@ from parsp_mm import ranks
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 30
+LONGEST_QUOTE = 80
+# A terminal obeys these, and XML forbids most of them.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 # Task names and file names are users' text, never markup.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, other than tabs and line ends."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def quoted(text: str | None) -> str:
+    """On one line, and short."""
+    words = " ".join((text or "").split())
+    return f'"{words[:LONGEST_QUOTE]}{"…" * (len(words) > LONGEST_QUOTE)}"'
+
+
 def notice(message: str) -> None:
     if ranks.index() == 0:
-        console.print(message)
+        console.print(printable(message))
 
 
 @contextmanager
@@ -44,7 +59,7 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
     if console.is_terminal and ranks.index() == 0:
         columns = TextColumn("  {task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False) as bar:
-            yield from bar.track(items, description=label)
+            yield from bar.track(items, description=printable(label))
         return
     started = last_line = time.monotonic()
     for done, item in enumerate(items, start=1):

@@ -71,12 +71,13 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[st
         save_file(own, partial, metadata)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, "Tensor"], dict[str, str]]:
     from safetensors import safe_open
 
     # Copied out of the file's mapping: sums can round differently on memory that is aligned differently.
     with safe_open(path, framework="pt") as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
 
 
 def checksum(path: Path) -> str:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import sys
@@ -20,7 +21,7 @@ settings.load_profile("seeded")
 
 CONFIG = """\
 model: {model}
-method: {{name: parsp, sparsity: 0.3, rank: 12, lr: 2e-2}}
+method: {method}
 training: {{epochs: 6}}
 anchors:
   - {{name: general, train: sizes.jsonl, test: sizes-test.jsonl, metric: nll}}
@@ -83,12 +84,12 @@ def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"))
 
 
-def write_project(folder, model_folder):
+def write_project(folder, model_folder, method=tiny.METHOD):
     folder.mkdir(exist_ok=True)
     for name in tiny.WORDS:
         tiny.write_rows(folder / f"{name}.jsonl", tiny.examples(name, 32))
         tiny.write_rows(folder / f"{name}-test.jsonl", tiny.examples(name, 12, seed=1))
-    (folder / "config.yaml").write_text(CONFIG.format(model=model_folder))
+    (folder / "config.yaml").write_text(CONFIG.format(model=model_folder, method=json.dumps(method)))
     return folder / "config.yaml"
 
 
@@ -102,6 +103,14 @@ def finished(tmp_path_factory, model_folder):
     """A finished run of `config`, to be read only."""
     folder = tmp_path_factory.mktemp("finished")
     assert call_parsp("run", write_project(folder, model_folder), "--out", folder / "run") == 0
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def finished_hard(tmp_path_factory, model_folder):
+    """The same under the hard projection."""
+    folder = tmp_path_factory.mktemp("finished")
+    assert call_parsp("run", write_project(folder, model_folder, tiny.HARD), "--out", folder / "run") == 0
     return folder / "run"
 
 

@@ -22,6 +22,9 @@ WORDS = {
 }
 FILLERS = ["the", "a", "one", "this", "that", "some", "my", "your"]
 VOCABULARY = 400
+# The default method, let loose: a random model has no abilities to build on, and learns only by large changes.
+METHOD = {"name": "parsp", "lr": 1e-2, "stiffness": 1, "max_disturbance": 1}
+HARD = {"name": "parsp", "projection": "hard", "sparsity": 0.3, "rank": 12, "lr": 1e-2}
 
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -152,7 +155,7 @@ def adapter(family="llama", **changes):
 
 
 def learner(family="llama", *, method=None, training=None, **settings):
-    method = {"name": "parsp", "sparsity": 0.3, "rank": 12, "lr": 1e-2} if method is None else method
+    method = METHOD if method is None else method
     return Learner(model(family), tokenizer(), method=method, training=training or {"epochs": 2}, **settings)
 
 

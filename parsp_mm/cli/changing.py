@@ -92,12 +92,12 @@ def protect(
 @app.command()
 def undo(
     folder: Run,
-    to: Annotated[str | None, typer.Option(metavar="TASK", help="Take back all after this task, or `base`.")] = None,
+    to: Annotated[str | None, typer.Option(metavar="NAME", help="Take back all after this one, or `base`.")] = None,
     model: Model = None,
     device: Device = "auto",
     trust_code: Trust = False,
 ) -> None:
-    """Take the last task back."""
+    """Take back the last task or anchor, with the settings that it brought."""
     from parsp_mm.report.terminal import print_run
     from parsp_mm.studies.stream import changing
     from parsp_mm.training import history

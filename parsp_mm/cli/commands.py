@@ -25,7 +25,7 @@ from parsp_mm.cli.options import (
     app,
     resumable,
 )
-from parsp_mm.console import console
+from parsp_mm.console import console, printable
 from parsp_mm.errors import ParspError, require
 
 SAVING_MEMORY = "Go on with a lower training.batch_size or max_tokens, or with training.gradient_checkpointing."
@@ -104,9 +104,9 @@ def audit(folder: Run, model: Model = None, device: Device = "auto", trust_code:
     found = audit_run(folder, model=model, device=device, trust_code=trust_code)
     print_table(found.table)
     for note in found.notes:
-        print(f"NOTE   {note}")
+        print(f"NOTE   {printable(note)}")
     for failure in found.failures:
-        print(f"FAILED {failure}")
+        print(f"FAILED {printable(failure)}")
     if found.failures:
         raise typer.Exit(1)
     kept = f"Promises kept: {', '.join(found.promises)}." if found.promises else "This method makes no other promise."
@@ -179,7 +179,7 @@ def cache(
 
 def _print_notes(notes: str | None, out: Path) -> None:
     if notes:
-        print(f"\n{notes.replace('{out}', str(out)).rstrip()}")
+        print(printable(f"\n{notes.replace('{out}', str(out)).rstrip()}"))
 
 
 def main() -> None:
@@ -192,7 +192,7 @@ def main() -> None:
     try:
         app(prog_name="parsp")
     except ParspError as error:
-        console.print(f"error: {error}")
+        console.print(printable(f"error: {error}"))
         sys.exit(2)
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):

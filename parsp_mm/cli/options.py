@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,7 +26,7 @@ Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Model = Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on; spread uses all GPUs.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the Python files that the run folder names.")]
-Metric = Annotated[str | None, typer.Option(help="accuracy (the default), nll, vqa, grounding, wer and others.")]
+Metric = Annotated[str | None, typer.Option(help="By default accuracy, or what documents, calls or boxes need.")]
 Format = Annotated[str | None, typer.Option("--format", help="A native layout; by default the file's ending decides.")]
 TaskKeys = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any key of a task, such as columns.prompt=text.")
@@ -48,6 +49,7 @@ def resumable() -> Iterator[None]:
 
 def task_from(assignments: list[str] | None, *, is_checked: bool = True, **given: Any) -> "Task":
     """A task from options, with its rows read and checked."""
+    from parsp_mm.data.metric_choice import default_metric
     from parsp_mm.studies.config import parse_task
     from parsp_mm.studies.config_file import assign, parse_assignment
 
@@ -55,5 +57,7 @@ def task_from(assignments: list[str] | None, *, is_checked: bool = True, **given
     for assignment in assignments or []:
         keys = assign(keys, *parse_assignment(assignment))
     task = parse_task(keys, "task", Path())
+    if is_checked and "metric" not in keys and (metric := default_metric(task)) != task.metric:
+        task = replace(task, metric=metric)
     require(not is_checked or bool(task.digests()), "no file was named")
     return task

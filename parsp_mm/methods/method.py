@@ -84,6 +84,15 @@ class Method(ABC):
     def check(self, backbone: Backbone) -> None:  # noqa: B027
         """Refuse a model that this method cannot serve. It may have no weights yet."""
 
+    def check_settings(self, skeleton: Backbone, training: Mapping[str, Any]) -> None:
+        """`check`, and the keys that mean nothing for this model. Open encoders would change that, and come later."""
+        self.check(skeleton)
+        if not training["encoders"]:
+            self.settled(skeleton).require_use_of(training)
+
+    def require_use_of(self, training: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse a key of the training loop that this method would ignore."""
+
     def require_fit_for(self, quantization: str | None = None, encoders: Sequence[str] = ()) -> None:
         require(self.takes_sharded or not ranks.is_sharded(), "only parsp runs on a sharded model; launch without FSDP")
         require(self.takes_encoders or not encoders, "this method takes no training.encoders; parsp, lora and full do")
@@ -101,7 +110,7 @@ class Method(ABC):
         return 0
 
     def judging_layer(self, backbone: Backbone) -> int:
-        """The layer whose input shows wrong labels, or 0 for no such check."""
+        """The layer whose input shows wrong labels, or 0 to look for them only on request."""
         return self.frozen_layers(backbone)
 
     @property

@@ -1,15 +1,15 @@
 """PaRSP: train only the units that matter to a task, in directions that earlier tasks do not use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from statistics import fmean
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from parsp_mm import ranks
 from parsp_mm.console import notice
-from parsp_mm.errors import ParspError, require, require_positive, unknown
+from parsp_mm.errors import require, require_positive, unknown
 from parsp_mm.hashing import sample
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
@@ -38,6 +38,11 @@ HARD_KEYS = (
     *("media_layers", "memory", "source"),
     *("gradient_rows", "rank", "kept_rank", "max_protected_share", "coverage_target", "memory_budget_gb", "optimiser"),
 )
+DAMPED_KEYS = (
+    *("breadth", "layer_share", "directions", "stiffness", "margin"),
+    *("hold_labels", "hold_outputs", "max_disturbance", "allowance"),
+)
+UNUSED_WHEN_DAMPED = {"weight_decay": 0.0, "max_grad_norm": 1.0}
 SPARSITY = 0.05
 # At the default rate, in lengths of the residual stream.
 STEP = 0.05
@@ -55,12 +60,12 @@ CORRECTING_MARGIN = 2
 @register_method("parsp")
 @dataclass(frozen=True, kw_only=True)
 class Parsp(Method):
-    """It has two projections. The keys from `sparsity` on are the hard one's, except for those that count rows and
-    positions, and `protect_anchors`.
+    """It has two projections, and each refuses the other's keys. Those from `breadth` to `allowance` are the damped
+    one's. Those from `sparsity` on are the hard one's, except for counts of rows and positions, and `protect_anchors`.
     """
 
     projection: Literal["auto", "damped", "hard"] = "auto"
-    """`damped` or `hard`. `auto` is damped for a text model, unless a key of the hard projection is set."""
+    """`damped` or `hard`. `auto` is damped for a text model, and hard for one that sees or hears."""
     breadth: Literal["auto", "narrow", "wide"] = "auto"
     """`narrow` trains the upper layers' FFNs. `wide` trains attention too, in at least half of the layers, which learns
     more and takes longer. `auto` is wide, except for documents, long answers, under 16 rows, and corrections of
@@ -81,7 +86,9 @@ class Parsp(Method):
     max_disturbance: float = 0.1
     """The bound that the audit checks."""
     allowance: float | None = 0.015
-    """The disturbance of general answers to which a small task's update is restrained. `null` turns that off."""
+    """The disturbance of general answers to which a small task's update is restrained, short of losing a training
+    row. `null` turns that off.
+    """
     experts: bool = True
     """Whether routed experts learn, in layers that have no other FFN."""
     sparsity: float | None = None
@@ -151,8 +158,13 @@ class Parsp(Method):
         require(self.breadth in BREADTHS, unknown("breadth", self.breadth, BREADTHS))
         require(self.media_layers in MEDIA_LAYERS, unknown("media_layers", self.media_layers, MEDIA_LAYERS))
         require(not (self.depth_cost and self.media_layers == "lowest"), "depth_cost needs media_layers: attributed")
-        if self.projection == "damped" and self._hard_keys:
-            raise ParspError(f"{self._hard_keys[0]} is a key of projection: hard, and has no meaning for a damped one")
+        other, keys = {"damped": ("hard", HARD_KEYS), "hard": ("damped", DAMPED_KEYS)}.get(self.projection, ("", ()))
+        for item in (item for item in fields(self) if item.name in keys):
+            require(
+                getattr(self, item.name) == item.default,
+                f"method.{item.name} is a key of projection: {other}, and this run's is {self.projection}. "
+                "Remove it, or in a new run set method.projection.",
+            )
         require_positive(self, "directions", "max_disturbance", "allowance")
         require(min(self.stiffness, self.margin) >= 0, "stiffness and margin must not be negative")
         for name in ("sparsity", "max_protected_share", "layer_share"):
@@ -170,12 +182,6 @@ class Parsp(Method):
     @property
     def promises(self) -> tuple[str, ...]:
         return (REGION, DISTURBANCE if self._is_damped else NULL_SPACE) if self.null_space else (REGION,)
-
-    @property
-    def _hard_keys(self) -> list[str]:
-        return [
-            item.name for item in fields(self) if item.name in HARD_KEYS and getattr(self, item.name) != item.default
-        ]
 
     @property
     def _is_damped(self) -> bool:
@@ -196,12 +202,16 @@ class Parsp(Method):
         settled = super().settled(backbone)
         require(not (self._is_damped and backbone.encoder_blocks), "training.encoders needs projection: hard")
         is_for_text = backbone.is_for_text and not backbone.encoder_blocks
-        if self._is_damped or (self.projection == "auto" and is_for_text and not self._hard_keys):
+        if self._is_damped or (self.projection == "auto" and is_for_text):
             return replace(settled, projection="damped")
         if self.media_layers == "auto":
             is_untaught = not getattr(backbone, "decoder_knows_media", True) and not self.depth_cost
             settled = replace(settled, media_layers="lowest" if is_untaught else "attributed")
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
+
+    def require_use_of(self, training: Mapping[str, Any]) -> None:
+        for key, usual in UNUSED_WHEN_DAMPED.items() if self._is_damped else ():
+            require(training[key] == usual, f"training.{key} has no effect under projection: damped; remove it")
 
     def frozen_layers(self, backbone: Backbone) -> int:
         return self._widest(backbone)[0].layer * self._is_damped

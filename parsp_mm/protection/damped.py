@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -21,9 +21,11 @@ from parsp_mm.protection.updates import ConstrainedUpdate, summed
 MOMENTUM = 0.8
 # A direction learns as fast as its gain, up to about this.
 GAIN_CAP = 10.0
-# Of the change's effect on the task's own answers. The rest is mostly noise, and would take most of the file.
-KEPT_EFFECT = 0.99
+# Of the change's effect on the task's own answers. The rest is noise. The last hundredth still holds rare labels.
+KEPT_EFFECT = 0.999
 PRICE_STEP, PRICES = 0.05, 4000
+PRICE_SHARES = (1, 1 / 2, 1 / 4, 0)
+SAFE_LEAD = 8.0
 
 
 class DampedLayer(ConstrainedLayer):
@@ -104,10 +106,11 @@ class DampedUpdate(ConstrainedUpdate):
                 layer.start_from(delta.left, delta.values)
 
     @torch.no_grad()
-    def restrain(self) -> None:
+    def restrain(self, leads: Callable[[], Tensor]) -> None:
         """Shrink the directions that old inputs use most, until general answers are disturbed within the allowance.
 
         What goes is mostly rows learned by heart, which does nothing for new rows and much harm to other text.
+        It stops short of bringing an answered training row's lead below the safe one.
         """
         if self._allowance == math.inf:
             return
@@ -122,10 +125,15 @@ class DampedUpdate(ConstrainedUpdate):
             squares = (kept @ products @ kept for shares, products in pairs for kept in [1 / (1 + price * shares)])
             return bool(summed(squares).sqrt() <= self._allowance)
 
-        if price := PRICE_STEP * bisect_left(range(PRICES), True, key=lambda step: fits(PRICE_STEP * step)):
-            notice("  The update is restrained, to spare general answers. Set epochs to keep all of it.")
-            for layer in self.layers:
-                layer.free.div_(1 + price * layer.old_shares)
+        price = PRICE_STEP * bisect_left(range(PRICES), True, key=lambda step: fits(PRICE_STEP * step))
+        if not price:
+            return
+        reached, trained = leads(), [layer.free.clone() for layer in self.layers]
+        for share in PRICE_SHARES:
+            for layer, free in zip(self.layers, trained, strict=True):
+                layer.free.copy_(free / (1 + share * price * layer.old_shares))
+            if not share or (leads() >= reached.clamp(max=SAFE_LEAD))[reached > 0].all():
+                break
 
     def penalty(self) -> Tensor:
         return self._stiffness * summed(layer.cost() for layer in self.layers)
@@ -163,4 +171,4 @@ class EvenSteps(torch.optim.Optimizer):
             state = self.state[one]
             state["step"] = state.get("step", torch.zeros(())) + 1
             state["mean"] = state.get("mean", torch.zeros_like(one)).lerp(gradient / norm.to(one.device), 1 - MOMENTUM)
-            one.sub_(state["mean"], alpha=length / (1 - MOMENTUM ** float(state["step"])))
+            one.sub_(state["mean"] * (length / (1 - MOMENTUM ** float(state["step"]))))

@@ -32,17 +32,21 @@ def trim_matching(backbone: Backbone, update: Update, rows: Sequence[Encoded]) -
     }
     if not (layers and rows):
         return
-    notice("  The matching heads' change is trimmed, to spare old answers. Set epochs to keep all of it.")
+    notice("  The matching heads' change is trimmed, to spare old answers.")
     # A map is half of its row, and comes after all that is read here.
     prompts = [row.up_to(1) for row in rows]
     for block, heads in matching_heads(backbone).items():
         moments = _moments(backbone, block.feeds[0].matrix.module, prompts)
         for (matrix, own), moment, ridge in zip(matching_rows(block, heads), moments, RIDGES, strict=True):
             if layer := layers.get(matrix.key):
-                moment = project_off(project_off(moment.to(layer.free.device), layer.basis).T, layer.basis).double()
-                ridged = moment + ridge / len(moment) * torch.eye(len(moment), device=moment.device)
+                moment = (
+                    project_off(project_off(moment.to(layer.free.device), layer.basis).T, layer.basis).cpu().double()
+                )
+                ridged = moment + ridge / len(moment) * torch.eye(len(moment))
                 is_own = torch.isin(layer.index, own.to(layer.index.device))
-                layer.free[is_own] = layer.free[is_own] @ torch.linalg.solve(ridged, moment).float()
+                layer.free[is_own] = layer.free[is_own] @ torch.linalg.solve(ridged, moment).float().to(
+                    layer.free.device
+                )
 
 
 def _moments(backbone: Backbone, module: nn.Module, rows: Sequence[Encoded]) -> list[Tensor]:

@@ -48,8 +48,8 @@ class Update(ABC):
         """As the method's, for a rule that needs the update. None: the method's is used."""
         return None
 
-    def restrain(self) -> None:  # noqa: B027
-        """After our own loop, if the user has left its length to us: give up what is not worth its side effects."""
+    def restrain(self, leads: Callable[[], Tensor]) -> None:  # noqa: B027
+        """After our own loop: give up what is not worth its side effects, short of losing a training row."""
 
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""
@@ -100,6 +100,7 @@ def attached(backbone: Backbone, update: Update, seed: int) -> Iterator[list[nn.
             if is_checkpointing(model) and not was_checkpointing:
                 set_checkpointing(model, on=False)
                 model.disable_input_require_grads()
+            if not was_checkpointing:
                 # Each time that a trainer turns checkpointing on again, transformers loses track of its last hook.
                 for module, before in hooks.items():
                     for key in module._forward_hooks.keys() - before:

@@ -15,6 +15,7 @@ from parsp_mm.report.statistics import (
     run_names,
 )
 from parsp_mm.report.summary import SUMMARIES, details_table, metric_of, scored_anchors, stage_names
+from parsp_mm.report.tables import without_folders
 from parsp_mm.section import Cell, Section, Table
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.results import averaged_tasks
@@ -94,7 +95,9 @@ def _runs_table(runs: Sequence[RunFolder]) -> Table:
     rows: list[list[Cell]] = []
     for name, run in zip(run_names(runs), runs, strict=True):
         record, results = run.record, run.results
-        rows.append([name, results["method"], record.tasks[0].lr if record.tasks else None, record.setup.seed])
+        rows.append(
+            [name, without_folders(results["method"]), record.tasks[0].lr if record.tasks else None, record.setup.seed]
+        )
         rows[-1] += [len(record.tasks), *(results[key] for key in SUMMARIES.values())]
         rows[-1] += [record.scores[stage].get(anchor) for anchor in anchors for stage in (0, -1)]
     return Table("runs", columns, rows)

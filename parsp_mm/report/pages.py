@@ -11,18 +11,19 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from parsp_mm import ranks
-from parsp_mm.console import notice
+from parsp_mm.console import notice, printable
 from parsp_mm.errors import first_line, require
 from parsp_mm.files import file_name, replacing, write_text
 from parsp_mm.registry import sections as added_sections
 from parsp_mm.report.figures import STYLE, to_one_column
 from parsp_mm.report.run_sections import FOLLOWING, LEADING
-from parsp_mm.report.summary import SUMMARIES
+from parsp_mm.report.summary import SUMMARIES, run_label
 from parsp_mm.report.tables import is_numeric, shown, to_csv, to_latex, to_markdown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder, holds_run
+from parsp_mm.store.report_files import FORMS, PAGE, make_room
+from parsp_mm.store.results import averaged_tasks
 
-PAGE = "report.html"
 MEANINGS = {
     "AP": "mean score when learned",
     "FP": "mean score at the end",
@@ -40,9 +41,13 @@ def write_run_report(run: RunFolder) -> None:
         sections = [*(build(run) for build in LEADING), *_added(run), *(build(run) for build in FOLLOWING)]
         write_page(
             run.path,
-            title=f"{record.label or results['method']} on {Path(record.setup.model).name or 'a model'}",
+            title=f"{run_label(run)} on {Path(record.setup.model).name or 'a model'}",
             subtitle=" → ".join(results["tasks"]) or "No task has been learned yet.",
-            headlines={name: (shown(results[key]) or "n/a", MEANINGS[name]) for name, key in SUMMARIES.items()},
+            headlines={
+                name: (shown(results[key]) or "n/a", MEANINGS[name])
+                for name, key in SUMMARIES.items()
+                if averaged_tasks(record)
+            },
             sections=[section for section in sections if section],
         )
 
@@ -77,18 +82,20 @@ def _save(figure: Figure, stem: Path, form: str) -> bytes:
         # The tables show a name in any script, and of any length; a figure has one font and little room.
         warnings.filterwarnings("ignore", "Glyph|constrained_layout")
         figure.savefig(content, format=form, bbox_inches=None if form == "png" else "tight")
+    drawn = printable(content.getvalue().decode()).encode() if form == "svg" else content.getvalue()
     with replacing(Path(f"{stem}.{form}")) as partial:
-        partial.write_bytes(content.getvalue())
-    return content.getvalue()
+        partial.write_bytes(drawn)
+    return drawn
 
 
 def write_page(
     folder: Path, *, title: str, subtitle: str, headlines: Mapping[str, tuple[str, str]], sections: Sequence[Section]
 ) -> None:
-    # Pages of earlier releases do not name their maker, but all have these two folders beside them.
-    has_parts = holds_run(folder) or all((folder / name).is_dir() for name in ("figures", "tables"))
-    is_ours = not (folder / PAGE).is_file() or has_parts or b"parsp-mm" in (folder / PAGE).read_bytes()
+    is_ours = not (folder / PAGE).is_file() or holds_run(folder) or b"parsp-mm" in (folder / PAGE).read_bytes()
     require(is_ours, f"{folder / PAGE} is not a report of ours, and would be replaced; choose another folder")
+    stems = [("figures", name) for section in sections for name in section.figures]
+    stems += [("tables", table.name) for section in sections for table in section.tables]
+    make_room(folder, {f"{place}/{file_name(name)}.{form}" for place, name in stems for form in FORMS[place]})
     images = {}
     for section in sections:
         for name, figure in section.figures.items():
@@ -112,4 +119,4 @@ def write_page(
         shown=shown,
         is_numeric=is_numeric,
     )
-    write_text(folder / PAGE, page)
+    write_text(folder / PAGE, printable(page))

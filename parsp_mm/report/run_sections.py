@@ -7,21 +7,23 @@ from statistics import fmean
 from parsp_mm.model.encoders import is_in_encoder
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
+from parsp_mm.report.findings import findings
 from parsp_mm.report.summary import (
     MOST_COLUMNS,
     details_table,
+    has_scores,
+    labels_table,
     metric_of,
     score_table,
     scored_anchors,
     stage_names,
     task_table,
-    untested_notes,
 )
+from parsp_mm.report.tables import without_folders
 from parsp_mm.section import Cell, Section, Table
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Record
 from parsp_mm.store.results import averaged_tasks
-from parsp_mm.store.risks import risk_warnings
 
 UNIT_NAMES = {"ffn": "FFN neurons", "attention": "Attention heads"}
 SAMPLES_PER_TASK = 3
@@ -29,15 +31,28 @@ LONGEST_SAMPLE = 140
 ANCHORS_PER_FIGURE = 3
 
 
-def scores(run: RunFolder) -> Section:
+def learned_and_lost(run: RunFolder) -> Section | None:
+    if not run.record.tasks:
+        return None
+    missing = [
+        f"{task.name} never gives: {', '.join(labels)}."
+        for task in run.record.tasks
+        if (labels := [one["label"] for one in run.labels(task) if not one["is_given"]])
+    ]
+    text = "\n".join(["Training rows are scored just after their task is learned.", *missing, *findings(run)])
+    tables = [table for table in (task_table(run.record), labels_table(run)) if table.rows]
+    return Section("Learned and lost", text, tables=tables)
+
+
+def scores(run: RunFolder) -> Section | None:
     record = run.record
+    if not has_scores(record):
+        return None
     section = Section(
         "Scores",
         "Each row is the model after one more task, scored without being told which task a prompt is from.",
-        tables=[matrix_table := score_table(record), task_table(record)],
+        tables=[matrix_table := score_table(record)],
     )
-    section.text += "".join(f" {note}" for note in untested_notes(record))
-    section.text += "".join(f" Warning: {warning}." for warning in risk_warnings(record))
     tasks = [task for _, task in averaged_tasks(record)]
     if len(record.tasks) > MOST_COLUMNS:
         matrix_table.folded_under = "Every score after every task"
@@ -185,9 +200,11 @@ def training(run: RunFolder) -> Section | None:
         for task in tasks
     ]
     section = Section("Training", tables=[Table("training", columns, rows)])
-    skipped: list[list[Cell]] = [[task.name, origin] for task in tasks for origin in task.skipped_rows]
-    if skipped:
-        section.tables.append(Table("skipped-rows", ["task", "row that looked mislabelled, and was skipped"], skipped))
+    doubted: list[list[Cell]] = [
+        [task.name, origin, "no" if task.skipped_rows else "yes"] for task in tasks for origin in task.doubted_rows
+    ]
+    if doubted:
+        section.tables.append(Table("doubted-rows", ["task", "row that looks mislabelled", "trained"], doubted))
     if any(task.losses for task in tasks):
         figure, (axes,) = panels(1, 2.5, stacked=True)
         starts = [sum(len(task.losses) for task in tasks[:number]) for number in range(len(tasks))]
@@ -226,9 +243,9 @@ def settings(run: RunFolder) -> Section:
     found |= {f"method.{key}": value for key, value in setup.method.items()}
     found |= {f"training.{key}": value for key, value in setup.training.items()}
     found |= tasks[-1].environment if tasks else {}
-    rows: list[list[Cell]] = [[key, str(value)] for key, value in found.items() if value is not None]
+    rows: list[list[Cell]] = [[key, without_folders(str(value))] for key, value in found.items() if value is not None]
     return Section("Settings", tables=[Table("settings", ["key", "value"], rows, "Every setting and version")])
 
 
-LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (scores, anchors, details)
+LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (learned_and_lost, scores, anchors, details)
 FOLLOWING: tuple[Callable[[RunFolder], Section | None], ...] = (regions, capacity, training, samples, settings)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from parsp_mm.hashing import digest
+from parsp_mm.report.summary import run_label
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.results import averaged_tasks
 
@@ -26,7 +27,7 @@ def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
         record = run.record
         tasks = sorted(digest(task.settings | task.digests) for task in record.entries)
         groups.setdefault(digest(record.label, asdict(record.setup) | {"seed": None}, tasks), []).append(run)
-    labels = [group[0].record.label or group[0].results["method"] for group in groups.values()]
+    labels = [run_label(group[0]) for group in groups.values()]
     names = dict(zip(runs, run_names(runs), strict=True))
     return {
         label if labels.count(label) == 1 else names[group[0]]: group
@@ -90,13 +91,14 @@ def _pairing(run: RunFolder) -> str:
 def change_over_rows(runs: Sequence[RunFolder], name: str) -> Interval | None:
     """Of a score from the start to the end, averaged over runs with the same test rows."""
     pairs = [[run.predictions(-1, name), run.predictions(0, name)] for run in runs]
-    if not all(rows for pair in pairs for rows in pair):
-        return None
     return _interval(_resampled_gaps(pairs, np.random.default_rng(0)))
 
 
 def _resampled_gaps(pairs: Sequence[Sequence[Scored]], generator: np.random.Generator) -> Any:
     """Every run gets the same draws. Rows on one picture or clip are drawn together, since they are not independent."""
+    # Predictions may be gone.
+    if not all(rows for pair in pairs for rows in pair):
+        return np.full(RESAMPLES, np.nan)
     media = [row.get("image") or row.get("audio") or index for index, row in enumerate(pairs[0][0])]
     units = {medium: number for number, medium in enumerate(dict.fromkeys(media))}
     if len(units) == 1:

@@ -1,16 +1,17 @@
 """A run's scores as one table, for the terminal and the page alike."""
 
 from collections.abc import Mapping
+from itertools import compress
 
 from parsp_mm.data.metric import Metric
 from parsp_mm.registry import metrics
+from parsp_mm.report.tables import without_folders
 from parsp_mm.section import Cell, Table
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry, Record
-from parsp_mm.store.risks import disturbances
 
 START = "start"
-MOST_COLUMNS = 12
+MOST_COLUMNS, MOST_LABELS = 12, 30
 SUMMARIES = {"AP": "ap", "FP": "fp", "Forget": "forget", "BWT": "bwt"}
 
 
@@ -26,16 +27,6 @@ def metric_of(entry: Entry) -> str:
     return str(entry.settings.get("metric", "accuracy"))
 
 
-def untested_notes(record: Record) -> list[str]:
-    """Without this, a Forget of 0 would pass for a measurement of tasks that were never scored."""
-    tested = ["test" in task.digests for task in record.tasks]
-    if all(tested) or not any(tested):
-        return []
-    if not any(tested[:-1]):
-        return ["Only the last task has test rows, so forgetting was not measured."]
-    return [f"AP, FP and Forget leave out the tasks that have no test rows: {tested.count(False)} of {len(tested)}."]
-
-
 def score_table(record: Record) -> Table:
     anchors = scored_anchors(record)
     columns = [task.name for task in record.tasks] + [f"{one.name} (anchor, {metric_of(one)})" for one in anchors]
@@ -47,14 +38,34 @@ def score_table(record: Record) -> Table:
 
 
 def task_table(record: Record) -> Table:
-    """A row for each task, which stays readable when the matrix does not."""
-    moved = disturbances(record)
+    """A row for each task, which stays readable when the matrix does not. Empty columns are left out."""
+    columns = ["task", "training rows", "measured by", "test rows when learned", "test rows now", "drift after it"]
     rows: list[list[Cell]] = []
-    for stage, task in enumerate(record.tasks, start=1):
-        scores = [record.scores[at].get(task.name) for at in (stage, -1)]
-        figures = [None if one is None else f"{one:.3f}" for one in (moved.get(task.name), task.drift)]
-        rows.append([task.name, *scores, *figures])
-    return Table("by-task", ["task", "when learned", "now", "disturbed since", "drift after it"], rows)
+    for task in record.tasks:
+        sampled = f", on {share:.0%} of them" if (share := task.train_share_scored or 1) < 1 else ""
+        scores = [record.scores[at].get(task.name) for at in (task.stage, -1)]
+        drift = None if task.drift is None else f"{task.drift:.3f}"
+        rows.append([task.name, task.train_score, task.train_metric and task.train_metric + sampled, *scores, drift])
+    used = [not rows or any(row[at] is not None for row in rows) for at in range(len(columns))]
+    return Table("by-task", list(compress(columns, used)), [list(compress(row, used)) for row in rows])
+
+
+def labels_table(run: RunFolder) -> Table:
+    rows: list[list[Cell]] = [
+        [task.name, one["label"], one["rows"], one["score"], "" if one["is_given"] else "never given"]
+        for task in run.record.tasks
+        for one in run.labels(task)
+    ]
+    folded = "Training rows by label" if len(rows) > MOST_LABELS else ""
+    return Table("by-label", ["task", "label", "training rows", "score", "note"], rows, folded)
+
+
+def has_scores(record: Record) -> bool:
+    return any("test" in entry.digests for entry in record.entries)
+
+
+def run_label(run: RunFolder) -> str:
+    return without_folders(run.record.label or run.results["method"])
 
 
 def details_table(entry: Entry, first_column: str, stages: Mapping[str, tuple[RunFolder, int]]) -> Table | None:

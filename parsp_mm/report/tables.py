@@ -10,10 +10,12 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from parsp_mm.console import printable
 from parsp_mm.section import Cell, Table
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 WIDTH_IN_A_PIPE = 200
+FOLDERS = re.compile(r"(?<![^=\s'\"])(?:/|[A-Za-z]:\\)(?:[^=]*[/\\])?")
 NAMED_IN_LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
 NAMED_IN_LATEX |= {"`": "asciigrave"}
 LATEX = {ord(sign): rf"\text{name}{{}}" for sign, name in NAMED_IN_LATEX.items()}
@@ -27,7 +29,12 @@ def shown(cell: Cell) -> str:
         return ""
     if isinstance(cell, float):
         return f"{cell:.1f}" if abs(cell) >= 10 else f"{cell:.2f}" if abs(cell) >= 1 or not cell else f"{cell:.2g}"
-    return str(cell)
+    return printable(str(cell))
+
+
+def without_folders(text: str) -> str:
+    """Each absolute path in a name or a setting is cut to its last part, since a report is passed on."""
+    return FOLDERS.sub("", text)
 
 
 def is_numeric(table: Table, column: int) -> bool:
@@ -36,8 +43,10 @@ def is_numeric(table: Table, column: int) -> bool:
 
 def to_csv(table: Table) -> str:
     def defused(cell: Cell) -> Cell:
+        if not isinstance(cell, str):
+            return cell
         # A spreadsheet would run it as a formula.
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
+        return "'" * cell.lstrip().startswith(FORMULA_STARTS) + printable(cell)
 
     text = io.StringIO()
     csv.writer(text).writerows(map(defused, row) for row in (table.columns, *table.rows))
@@ -73,7 +82,7 @@ def print_table(table: Table) -> None:
         console.width = WIDTH_IN_A_PIPE
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for column, name in enumerate(table.columns):
-        drawn.add_column(Text(name), justify="right" if is_numeric(table, column) else "left", overflow="fold")
+        drawn.add_column(Text(shown(name)), justify="right" if is_numeric(table, column) else "left", overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(shown(cell)) for cell in row))
     console.print(drawn)

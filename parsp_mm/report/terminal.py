@@ -4,30 +4,37 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from parsp_mm import ranks
-from parsp_mm.console import notice
+from parsp_mm.console import notice, printable
 from parsp_mm.errors import require
-from parsp_mm.report.pages import PAGE, write_comparison
-from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, score_table, task_table, untested_notes
+from parsp_mm.report.findings import findings, label_notes
+from parsp_mm.report.pages import write_comparison
+from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, has_scores, score_table, task_table
 from parsp_mm.report.tables import print_table, shown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.risks import risk_warnings
+from parsp_mm.store.report_files import PAGE
+from parsp_mm.store.results import averaged_tasks
 
 
 def print_run(run: RunFolder, folder: Path) -> None:
-    print_table(score_table(run.record) if len(run.record.tasks) <= MOST_COLUMNS else task_table(run.record))
-    ap, fp, forget, bwt = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
-    drift = run.record.tasks[-1].drift if run.record.tasks else None
-    print(
-        f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}"
-        + (f"   Drift {drift:.3f}" if drift is not None else "")
-    )
-    for note in untested_notes(run.record):
-        print(note)
-    for warning in risk_warnings(run.record):
-        print(f"Warning: {warning}.")
-    if run.record.unlearned:
-        print(f"Not yet learned: {', '.join(run.record.unlearned)}. Go on with `parsp run`.")
+    record = run.record
+    if record.tasks:
+        print_table(task_table(record))
+    for note in label_notes(run):
+        print(printable(note))
+    if has_scores(record) and len(record.tasks) <= MOST_COLUMNS:
+        print_table(score_table(record))
+    if averaged_tasks(record):
+        ap, fp, forget, bwt = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
+        drift = record.tasks[-1].drift
+        print(
+            f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}"
+            + (f"   Drift {drift:.3f}" if drift is not None else "")
+        )
+    for note in findings(run):
+        print(printable(note))
+    if record.unlearned:
+        print(printable(f"Not yet learned: {', '.join(record.unlearned)}. Go on with `parsp run`."))
     print(f"Report: {folder / PAGE}")
 
 

@@ -8,15 +8,14 @@ from parsp_mm.console import progress
 from parsp_mm.errors import ParspError
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Method, make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.protection.deltas import from_tensors
 from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share
 from parsp_mm.protection.region import region_size
 from parsp_mm.section import Table
-from parsp_mm.store.folder import MANIFEST, RunFolder, require_begun
-from parsp_mm.store.record import Learned, update_file
-from parsp_mm.store.restoring import load_base, put_heads, require_consent
-from parsp_mm.store.risks import risk_warnings
+from parsp_mm.store.folder import RunFolder, require_begun
+from parsp_mm.store.record import Learned
+from parsp_mm.store.restoring import deltas_to_merge, load_base, put_heads, require_consent
+from parsp_mm.store.staging import MANIFEST
 
 COLUMNS = (
     "task",
@@ -43,7 +42,7 @@ class Audit:
 
 
 def audit_run(folder: str | Path, *, model: str | None = None, device: str = "auto", trust_code: bool = False) -> Audit:
-    run = RunFolder.open(folder)
+    run = RunFolder.open(folder, hold=True)
     require_consent(run.record.setup.method["name"], trust_code)
     require_begun(run)
     method = make_method(run.record.setup.method)
@@ -52,14 +51,17 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
     memory = method.new_memory()
     if isinstance(memory, Moments) and run.record.memory and run.is_intact(run.record.memory):
         memory = replace(memory, tensors=run.tensors(run.record.memory))
-    audit.failures += [f"{name} is missing or was changed" for name in run.record.files if not run.is_intact(name)]
+    audit.failures += [f"{name} is missing or was changed" for name in run.damaged(predictions=True)]
     backbone = load_base(run, model, device, trust_code)
     for stage, task in progress(list(enumerate(run.record.tasks, start=1)), "auditing"):
         try:
-            deltas = from_tensors(run.tensors(update_file(stage), verify=False))
+            deltas = deltas_to_merge(run, backbone, task, verify=False)
             measured = merge_and_measure(backbone, deltas, task.region)
             put_heads(run, backbone, stage, verify=False)
         except ParspError as error:
+            # A file that a writer has taken away meanwhile is no finding.
+            if run.is_outdated() and not run.damaged():
+                raise
             audit.failures.append(f"{task.name}: {error}; no later task can be checked")
             break
         rebuilt = backbone.fingerprint() == task.fingerprint
@@ -69,7 +71,6 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
         audit.table.rows.append([cells[name] for name in audit.table.columns])
         _hold_to_null_space_or_bound(audit, task, measured, moved)
         audit.failures += [f"{task.name}: {fault}" for fault in _faults(audit.promises, task, measured, rebuilt)]
-    audit.notes += risk_warnings(run.record)
     return audit
 
 

@@ -1,32 +1,36 @@
-"""The run folder. New files are written first, and replacing `run.json` is the one step that commits them."""
+"""The run folder: a record, and the files that it lists. `staging.py` says how they are committed."""
 
+import hashlib
 import json
-import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy, deepcopy
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from parsp_mm import ranks
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.files import checksum, read_tensors, replacing, write_json, write_tensors, write_text
 from parsp_mm.store.moving import follow_move
-from parsp_mm.store.record import Record, is_sealed
-from parsp_mm.store.results import results
+from parsp_mm.store.record import Learned, Record, is_sealed, labels_file
+from parsp_mm.store.report_files import PAGE, report_files
+from parsp_mm.store.results import results, set_apart
+from parsp_mm.store.staging import MANIFEST, OpenFile, is_inside, is_unsettled, settle, stage, stage_removals
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MANIFEST = "run.json"
 LOCK = "parsp.lock"
 WORK = "work"
-REPLACED = re.compile(r"(memory-\d{3,}\.safetensors|reservoir-\d{3,}\.jsonl)(\.partial)?")
+RESULTS = "results.json"
+PREDICTIONS = "predictions/"
+# A process may have few files open. The newest are those that an undo takes away.
+MOST_HELD = 64
 
 
 @contextmanager
@@ -46,7 +50,8 @@ def _lock(path: Path) -> Iterator[None]:
         holds_run(path) or not any(path.glob("tasks/*/update.safetensors")),
         f"{path} holds a run's updates but no {MANIFEST}; restore that from a copy, or choose another folder",
     )
-    lock = FileLock(path.resolve() / LOCK, timeout=0, is_singleton=True)
+    # A reader has it for a moment, when it tidies up after a kill.
+    lock = FileLock(path.resolve() / LOCK, timeout=1, is_singleton=True)
     try:
         path.mkdir(parents=True, exist_ok=True)
         (path / LOCK).touch()
@@ -74,17 +79,28 @@ class RunFolder:
         self.is_as_written = True
         self.is_past = False
         """Opened as it was after an earlier task, so it must not replace what came later."""
+        self.has_undone = False
         self._pending: dict[str, Any] = {}
-        self._discarded: set[str] = set()
-        self._manifest = path and checksum(path / MANIFEST)
+        self._held: dict[str, OpenFile] = {}
+        self._stored = set(record.files)
+        self._manifest: str | None = None
 
     @classmethod
-    def open(cls, path: str | Path) -> "RunFolder":
-        """Reads data only: nothing that the folder names is run."""
-        path = Path(path)
+    def open(cls, path: str | Path, *, hold: bool = False) -> "RunFolder":
+        """Reads data only: nothing that the folder names is run. With `hold`, a writer cannot take its tensors away."""
+        _tidy(path := Path(path))
+        while True:
+            run = cls._read(path)
+            if hold:
+                run._hold()
+            if not (hold and run.is_outdated()):
+                return run
+
+    @classmethod
+    def _read(cls, path: Path) -> "RunFolder":
         require(holds_run(path), f"{path} is not a run folder: it has no {MANIFEST}")
         try:
-            stored = json.loads((path / MANIFEST).read_text("utf-8"))
+            stored = json.loads(content := (path / MANIFEST).read_bytes())
             is_as_written = is_sealed(stored)
             follow_move(record := Record.from_dict(stored), path.resolve())
             results(record)
@@ -93,12 +109,9 @@ class RunFolder:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ParspError(f"{path / MANIFEST} is damaged ({first_line(error)}); restore it from a copy") from error
         for name in record.files:
-            require(
-                (path / name).resolve().is_relative_to(path.resolve()),
-                f"{path / MANIFEST} names a file outside the run: {name}",
-            )
+            require(is_inside(path, name), f"{path / MANIFEST} names a file outside the run: {name}")
         run = cls(record, path.resolve())
-        run.is_as_written = is_as_written
+        run.is_as_written, run._manifest = is_as_written, hashlib.sha256(content).hexdigest()
         return run
 
     @property
@@ -108,22 +121,26 @@ class RunFolder:
     def predictions(self, stage: int, name: str) -> list[dict[str, Any]]:
         """Test rows with `prediction`, `score` and `weight` after `stage` tasks; none if they were not scored."""
         file = self.record.predictions[stage].get(name)
-        return self.rows(file) if file and self.can_read(file) else []
+        rows = self._rows_if_any(file) if file else []
+        return set_apart(rows, covered) if (covered := self.record.covered(name)) else rows
+
+    def labels(self, task: Learned) -> list[dict[str, Any]]:
+        """Its training rows' scores by label."""
+        return self._rows_if_any(labels_file(task.stage))
 
     def add(self, name: str, content: "Mapping[str, Tensor] | list[dict[str, Any]]") -> None:
         self._pending[name] = content
 
     def discard(self, name: str) -> None:
         self._pending.pop(name, None)
-        if self.record.files.pop(name, None):
-            self._discarded.add(name)
+        self.record.files.pop(name, None)
 
     def has(self, name: str) -> bool:
         return name in self._pending or name in self.record.files
 
     def copy(self) -> "RunFolder":
         twin = copy(self)
-        twin.record, twin._pending, twin._discarded = deepcopy(self.record), dict(self._pending), set(self._discarded)
+        twin.record, twin._pending, twin._held = deepcopy(self.record), dict(self._pending), dict(self._held)
         return twin
 
     def names_in(self, folder: str) -> list[str]:
@@ -132,83 +149,139 @@ class RunFolder:
     def can_read(self, name: str) -> bool:
         return name in self._pending or (name in self.record.files and self.is_intact(name))
 
-    def damaged(self) -> list[str]:
-        """Without the predictions, which nothing is computed from."""
-        return [name for name in self.record.files if not name.startswith("predictions/") and not self.is_intact(name)]
+    def damaged(self, *, predictions: bool = False) -> list[str]:
+        """By default without the predictions, which no weight is computed from."""
+        names = [name for name in self.record.files if predictions or not name.startswith(PREDICTIONS)]
+        lost = [name for name in names if not self.is_intact(name)]
+        if lost and self.path and self.is_outdated():
+            # What a writer has dropped since is no damage.
+            now = self._read(self.path)
+            return [
+                one for one in lost if now.record.files.get(one) == self.record.files[one] and not now.is_intact(one)
+            ]
+        return lost
 
     def is_intact(self, name: str) -> bool:
-        file = self._file(name)
-        return file.is_file() and os.access(file, os.R_OK) and checksum(file) == self.record.files[name]
+        return self._intact(name) is not None
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         if name in self._pending:
             return list(self._pending[name])
-        return [json.loads(line) for line in self._verified(name).read_bytes().splitlines()]
+        file = self._verified(name)
+        return [json.loads(line) for line in file.path.read_bytes().splitlines()]
 
-    def tensors(self, name: str, *, verify: bool = True) -> "dict[str, Tensor]":
+    def tensor_names(self, name: str) -> list[str]:
         if name in self._pending:
-            return dict(self._pending[name])
+            return list(self._pending[name])
+        file = self._verified(name)
+        with safe_open(file.path, framework="pt") as opened:
+            return list(opened.keys())
+
+    def tensors(self, name: str, prefix: str = "", *, verify: bool = True) -> "dict[str, Tensor]":
+        """Only those whose names begin with the prefix are read."""
+        if name in self._pending:
+            return {key: tensor for key, tensor in self._pending[name].items() if key.startswith(prefix)}
+        # Beside a writer, only the checksum shows that a file is still this record's.
+        file = (None if verify or self.is_outdated() else self._opened(name)) or self._verified(name)
         try:
-            return read_tensors(self._verified(name) if verify else self._file(name))[0]
+            return read_tensors(file.path, prefix)[0]
         except (OSError, SafetensorError) as error:
-            raise ParspError(f"{self._file(name)} cannot be read: {first_line(error)}") from error
+            raise ParspError(f"{self.path}: {name} cannot be read: {first_line(error)}") from error
 
     def commit(self, path: Path) -> None:
         self.record.homes = list(dict.fromkeys([*self.record.homes, str(path.resolve())]))
         with locked(path):
             self.record.files, self._manifest = ranks.on_first(lambda: self._store(path))
-            self.path, self._pending, self.is_past = path.resolve(), {}, False
+            self.path, self._pending, self._stored = path.resolve(), {}, set(self.record.files)
+            self.is_past = self.has_undone = False
+            self._hold()
             self.refresh()
-            self._discarded = set()
-
-    def _store(self, path: Path) -> tuple[dict[str, str], str]:
-        is_home = path.resolve() == self.path
-        if holds_run(path):
-            require(is_home and not self.is_past, f"{path} already holds a run; choose another folder")
-            require(
-                checksum(path / MANIFEST) == self._manifest,
-                f"{path} has changed since it was opened; save to another folder",
-            )
-        record = deepcopy(self.record)
-        if not is_home:
-            record.files = {
-                name: own
-                for name, own in record.files.items()
-                if not name.startswith("predictions/") or self.is_intact(name)
-            }
-            for name in record.files:
-                with replacing(path / name) as partial:
-                    shutil.copyfile(self._verified(name), partial)
-        for name, content in self._pending.items():
-            _write(path / name, content)
-            record.files[name] = checksum(path / name)
-        write_json(path / MANIFEST, record.to_dict())
-        return record.files, checksum(path / MANIFEST)
 
     def refresh(self) -> None:
         """What follows a commit, and can be done again if a kill cut it short."""
         ranks.on_first(self._refresh)
 
+    def _store(self, path: Path) -> tuple[dict[str, str], str]:
+        is_home = path.resolve() == self.path and holds_run(path)
+        if holds_run(path):
+            require(is_home and not self.is_past, f"{path} already holds a run; choose another folder")
+            require(not self.is_outdated(), f"{path} has changed since it was opened; save to another folder")
+        record = deepcopy(self.record)
+        try:
+            settle(path)
+            for name in [] if is_home else [name for name in record.files if name not in self._pending]:
+                if name.startswith(PREDICTIONS) and not self.is_intact(name):
+                    del record.files[name]
+                else:
+                    stage(path, name, partial(_copy, self._verified(name)))
+            for name, content in self._pending.items():
+                record.files[name] = stage(path, name, partial(_write, content))
+            stored, dropped = record.to_dict(), self._stored - record.files.keys() if is_home else set()
+            if self.has_undone and is_home:
+                dropped |= {PAGE, f"{PAGE}.partial", *report_files(path)}
+            stage_removals(path, dropped, stored["seal"])
+            write_json(path / MANIFEST, stored)
+        except Exception as error:
+            with suppress(OSError):
+                settle(path)
+            if isinstance(error, OSError):
+                raise ParspError(f"cannot write to {path}: {first_line(error)}") from error
+            raise
+        return record.files, checksum(path / MANIFEST)
+
     def _refresh(self) -> None:
         assert self.path is not None
-        write_json(self.path / "results.json", self.results)
-        replaced = {old.name for old in self.path.iterdir() if REPLACED.fullmatch(old.name)}
-        for name in (replaced | self._discarded) - self.record.files.keys():
-            (self.path / name).unlink(missing_ok=True)
-            with suppress(OSError):
-                (self.path / name).parent.rmdir()
+        write_json(self.path / RESULTS, self.results)
+        try:
+            settle(self.path)
+        except OSError as error:
+            raise ParspError(f"{self.path} is stored, but could not be tidied: {first_line(error)}") from error
 
-    def _file(self, name: str) -> Path:
+    def is_outdated(self) -> bool:
+        """Whether another writer has committed since."""
+        return self.path is not None and holds_run(self.path) and checksum(self.path / MANIFEST) != self._manifest
+
+    def _hold(self) -> None:
+        self._held = {}
+        names = [name for name in self.record.files if not name.startswith(PREDICTIONS)]
+        self._held = {name: file for name in names[-MOST_HELD:] if (file := self._opened(name))}
+
+    def _opened(self, name: str) -> OpenFile | None:
         require(name in self.record.files, f"{self.path}: {MANIFEST} does not list {name}")
         assert self.path is not None
-        return self.path / name
+        return self._held.get(name) or OpenFile.find(self.path, name, self.record.files[name])
 
-    def _verified(self, name: str) -> Path:
-        require(self.is_intact(name), f"{self._file(name)} is missing or was changed; restore it from a copy")
-        return self._file(name)
+    def _intact(self, name: str) -> OpenFile | None:
+        file = self._opened(name)
+        return file if file and file.checksum == self.record.files[name] else None
+
+    def _verified(self, name: str) -> OpenFile:
+        if file := self._intact(name):
+            return file
+        require(not self.is_outdated(), f"{self.path} has changed since it was opened; open it again")
+        raise ParspError(f"{Path(self.path or '', name)} is missing or was changed; restore it from a copy")
+
+    def _rows_if_any(self, name: str) -> list[dict[str, Any]]:
+        try:
+            return self.rows(name)
+        except ParspError:
+            return []
 
 
-def _write(path: Path, content: Any) -> None:
+def _tidy(path: Path) -> None:
+    """After a writer that was killed. If one is at work, or the folder is not ours to change, it is read as it is."""
+    if is_unsettled(path) and holds_run(path):
+        with suppress(OSError, ValueError, LookupError, ParspError), FileLock(path.resolve() / LOCK, timeout=0):
+            write_json(path / RESULTS, RunFolder._read(path).results)
+            settle(path)
+
+
+def _copy(source: OpenFile, path: Path) -> None:
+    with replacing(path) as unfinished:
+        shutil.copyfile(source.path, unfinished)
+
+
+def _write(content: Any, path: Path) -> None:
     if isinstance(content, list):
         write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in content))
     else:
@@ -216,7 +289,7 @@ def _write(path: Path, content: Any) -> None:
 
 
 def require_begun(run: RunFolder) -> None:
-    if not run.record.tasks and run.record.unlearned:
+    if not run.record.has_begun and run.record.unlearned:
         raise ParspError(f"{run.path} is unfinished: it stopped before its first task. Go on with `parsp run`.")
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from parsp_mm.registry import adapters
+
 TRAINING: dict[str, Any] = {
     "dropout": True,
     "rows_per_medium": 1,
@@ -58,8 +60,13 @@ RATES = {
     "adam-nscl": (1e-4, 0.5),
 }
 """At that size or below, and the power by which each fell with size."""
-IN_HALVES = {"smolvlm-halves": "smolvlm", "llava-halves": "llava"}
-"""These adapters differed only in their wording, which a run records."""
+DEFAULT_ANCHORS = ("built-in general prompts", "the model's own conversations")
+SIMPLE_DATA = {"low_rank": 2, "high_rank": 8, "components": 2, "orthogonality": 0.1}
+IGNORED_WHEN_DAMPED = {"weight_decay": 0.0, "max_grad_norm": 1.0}
+IGNORED_WHEN_HARD = (
+    *("breadth", "layer_share", "directions", "stiffness", "margin"),
+    *("hold_labels", "hold_outputs", "max_disturbance", "allowance"),
+)
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
@@ -72,17 +79,58 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _leave_format_4(stored: dict[str, Any]) -> None:
     setup, config = stored["setup"], stored.get("config") or {}
-    for place in (setup, *stored["tasks"]):
-        # Its memory lacks what the newer defaults read.
-        if place["method"].get("projection") == "damped":
-            place["method"] = {"breadth": "narrow", "hold_outputs": False} | place["method"]
+    _give_each_step_its_settings(stored)
+    for task in stored["tasks"]:
+        task["was_rounded"] = setup["training"]["round_each_task"]
+        task["doubted_rows"] = task.get("skipped_rows", [])
+        # It held answers in clear. The rows that it set apart are marked in the predictions.
+        task.pop("overrules", None)
+    for anchor in stored["anchors"]:
+        anchor["is_default"] = anchor["settings"]["name"] in DEFAULT_ANCHORS
+    stored["has_begun"] = bool(stored["tasks"]) or "base-answers.safetensors" in stored["files"]
+    for place in (setup, stored["first_settings"], *stored["anchors"], *stored["tasks"]):
+        place["method"] = _method_of_format_5(place["method"])
+    for place in filter(None, (setup, config, stored["first_settings"], *stored["anchors"], *stored["tasks"])):
+        # Skipping was the default, so nobody is known to have asked for it.
+        training = place["training"] | {"skip_mislabelled": False}
+        training |= IGNORED_WHEN_DAMPED if setup["method"].get("projection") == "damped" else {}
+        place["training"] = {key: value for key, value in training.items() if key != "round_each_task"}
     setup["prompt_rule"] = 1
-    setup["adapter"] = IN_HALVES.get(setup["adapter"], setup["adapter"])
-    if config.get("adapter") in IN_HALVES:
-        config["adapter"] = "auto"
+    # Two adapters differed from the plain ones only in their wording, which a run records.
+    if setup["adapter"].endswith("-halves") and setup["adapter"] not in adapters.entries():
+        setup["adapter"] = setup["adapter"].removesuffix("-halves")
+        config |= {"adapter": "auto"} if config else {}
     planned = [*config.get("anchors", ()), *config.get("tasks", ())]
     for settings in (*planned, *(entry["settings"] for entry in (*stored["anchors"], *stored["tasks"]))):
         settings.pop("reading", None)
+
+
+def _give_each_step_its_settings(stored: dict[str, Any]) -> None:
+    """Anchors recorded none, and nor did the start. They get those of the nearest task."""
+    setup, tasks = stored["setup"], stored["tasks"]
+    for task in tasks:
+        task["training"] = task["training"] or setup["training"]
+        task.setdefault("max_tokens", setup["max_tokens"])
+
+    def settings_at(stage: int) -> dict[str, Any]:
+        nearest = tasks[max(stage - 1, 0)] if tasks else setup
+        return {key: nearest[key] for key in ("method", "training", "max_tokens")}
+
+    stored["first_settings"] = settings_at(0)
+    for anchor in stored["anchors"]:
+        anchor |= settings_at(anchor["stage"])
+
+
+def _method_of_format_5(method: dict[str, Any]) -> dict[str, Any]:
+    if method["name"] in ("o-lora", "data"):
+        sizes = SIMPLE_DATA if method["name"] == "data" and method["form"] == "simple" else {}
+        return sizes | {key: value for key, value in method.items() if key != "form" and value is not None}
+    if method["name"] not in ("parsp", "parsp-paper"):
+        return dict(method)
+    if method["projection"] == "damped":
+        # An early memory lacks what the later defaults read.
+        return {"breadth": "narrow", "hold_outputs": False} | method
+    return {key: value for key, value in method.items() if key not in IGNORED_WHEN_HARD}
 
 
 def _make_explicit(stored: dict[str, Any]) -> None:

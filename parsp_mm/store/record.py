@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from importlib import metadata
@@ -14,6 +15,8 @@ from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
 
 FORMAT = 5
+CHOSEN = ("method", "training", "max_tokens")
+"""The settings that may change from one step to the next."""
 SAME_REGION = "as before"
 BASE_ANSWERS = "base-answers.safetensors"
 JOINED_MODEL = "joined-model"
@@ -47,6 +50,10 @@ class Setup:
     """How the adapter asked for short answers and places, and wrote them."""
 
     @property
+    def chosen(self) -> dict[str, Any]:
+        return {key: copy(getattr(self, key)) for key in CHOSEN}
+
+    @property
     def prompting(self) -> dict[str, Any]:
         names = ("system", "max_tokens", "chat_template", "template_options", "date", "prompt_rule")
         return {name: getattr(self, name) for name in names}
@@ -69,9 +76,14 @@ class Base:
 
 @dataclass(kw_only=True)
 class Entry:
-    """An anchor, or the part that a task has in common with one."""
+    """A step of the run: an anchor, or the part that a task has in common with one."""
 
     settings: dict[str, Any]
+    method: dict[str, Any]
+    training: dict[str, Any]
+    max_tokens: int | None
+    is_default: bool = False
+    """Whether it is the anchor that the run added by itself."""
     digests: dict[str, str]
     is_loss: bool
     cut_rows: dict[str, int]
@@ -89,6 +101,10 @@ class Entry:
     def name(self) -> str:
         return str(self.settings["name"])
 
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in CHOSEN}
+
     def task(self) -> Task:
         """A key that did not exist when it was stored has its default."""
         return Task.recorded(self.settings)
@@ -98,8 +114,6 @@ class Entry:
 class Learned(Entry):
     fingerprint: str
     """Of the weights after this task."""
-    method: dict[str, Any]
-    training: dict[str, Any] | None
     constrained: bool
     """Whether there was a memory to keep clear of."""
     region: dict[str, list[int]] | None
@@ -113,11 +127,21 @@ class Learned(Entry):
     drift: float | None = None
     drift_is_incidental: bool = False
     """Whether a later task may take back what this one did to general answers."""
+    train_score: float | None = None
+    train_metric: str | None = None
+    train_share_scored: float | None = None
+    doubted_rows: list[str] = field(default_factory=list)
+    """Where the rows are that looked mislabelled."""
     skipped_rows: list[str] = field(default_factory=list)
-    """Where the rows are that looked mislabelled, and were not trained on."""
-    max_tokens: int | None = None
-    overrules: dict[str, list[str]] = field(default_factory=dict)
-    """For a correction: each answer that the model gave to its rows before, and those that it is to give instead."""
+    """Those of them that were not trained on."""
+    covers: dict[str, list[int]] = field(default_factory=dict)
+    """For a correction: by earlier step, the numbers of the test rows that it overrules."""
+    supersedes: list[str] = field(default_factory=list)
+    """The steps of which that is every row."""
+    scores_before: dict[str, list[float | None]] = field(default_factory=dict)
+    """By stage, the scores that it had to restate without those rows."""
+    was_rounded: bool = False
+    """Whether its merge kept no remainders, as some in formats 1 to 4 did not."""
     disturbance: dict[str, float] = field(default_factory=dict)
     """Of each task and anchor remembered before it, under a damped projection."""
     head: list[str] = field(default_factory=list)
@@ -129,6 +153,10 @@ class Record:
     format: int = FORMAT
     setup: Setup
     base: Base
+    first_settings: dict[str, Any] = field(default_factory=dict)
+    """Those that the run had before any step."""
+    has_begun: bool = False
+    """Whether it ever learned a task, though that may have been undone."""
     config: dict[str, Any] | None = None
     """The resolved config, with digests in place of data paths; None for a run made in Python."""
     label: str | None = None
@@ -136,7 +164,7 @@ class Record:
     anchors: list[Entry] = field(default_factory=list)
     tasks: list[Learned] = field(default_factory=list)
     scores: list[dict[str, float | None]] = field(default_factory=lambda: [{}])
-    """By stage (0 is before any task) and name. Absent: not scored. None: its test rows are gone."""
+    """By stage (0 is before any task) and name. Absent: not scored. None: it could not be."""
     predictions: list[dict[str, str]] = field(default_factory=lambda: [{}])
     """The files behind `scores`."""
     memory: str | None = None
@@ -150,10 +178,20 @@ class Record:
         return [*self.anchors, *self.tasks]
 
     @property
+    def steps(self) -> list[Entry]:
+        """In the order in which they were taken."""
+        return sorted([*self.tasks, *self.anchors], key=lambda entry: entry.stage)
+
+    @property
     def remembered(self) -> list[Entry]:
-        """In the order in which they went into the memory."""
-        ordered = sorted([*self.tasks, *self.anchors], key=lambda entry: entry.stage)
-        return [entry for entry in ordered if entry.protected]
+        return [entry for entry in self.steps if entry.protected]
+
+    @property
+    def superseded(self) -> set[str]:
+        return {name for task in self.tasks for name in task.supersedes}
+
+    def covered(self, name: str) -> set[int]:
+        return {row for task in self.tasks for row in task.covers.get(name, ())}
 
     @property
     def unlearned(self) -> list[str]:
@@ -214,6 +252,10 @@ def apart_file(stage: int) -> str:
 
 def replay_file(stage: int) -> str:
     return f"tasks/{stage:03}/replay.jsonl"
+
+
+def labels_file(stage: int) -> str:
+    return f"tasks/{stage:03}/labels.jsonl"
 
 
 def heads_file(stage: int) -> str:

@@ -1,5 +1,6 @@
 """Rebuild a stored run's model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.fingerprints import fingerprint
 from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights, tokenizer_fingerprint
 from parsp_mm.model.wording import keep_wording
-from parsp_mm.protection.deltas import from_tensors, merge
+from parsp_mm.protection.deltas import Delta, from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import JOINED_MODEL, Setup, heads_file, update_file
+from parsp_mm.store.record import JOINED_MODEL, Learned, Setup, heads_file, update_file
 
 BASE = "base"
 """In place of a task: before any of them."""
@@ -63,13 +64,17 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
 
 
 def make_ready(backbone: Backbone, setup: Setup) -> None:
-    """The settings that decide which weights a run's updates go to, and how they add up."""
+    """The settings that decide which weights a run's updates go to."""
     if setup.method.get("experts"):
         backbone.open_experts()
     if paths := setup.training.get("encoders"):
         backbone.open_encoders(paths)
-    if not setup.training["round_each_task"]:
-        backbone.keep_remainders()
+
+
+def limit_rows(backbone: Backbone, max_tokens: int | None) -> None:
+    if max_tokens != backbone.prompting.max_tokens:
+        backbone.prompting = replace(backbone.prompting, max_tokens=max_tokens)
+        vars(backbone).pop("prompter", None)
 
 
 def _joined_model(run: RunFolder) -> Path | None:
@@ -98,9 +103,16 @@ def put_heads(run: RunFolder, backbone: Backbone, stage: int, *, verify: bool = 
         backbone.task_heads.put(run.record.heads(stage), stored["values"])
 
 
+def deltas_to_merge(run: RunFolder, backbone: Backbone, task: Learned, *, verify: bool = True) -> dict[str, Delta]:
+    """It also readies the weights to add them up as they did. Tasks that were rounded come before all others."""
+    if not task.was_rounded:
+        backbone.keep_remainders()
+    return from_tensors(run.tensors(update_file(task.stage), verify=verify))
+
+
 def apply_updates(run: RunFolder, backbone: Backbone, stage: int) -> None:
-    for earlier in range(1, stage + 1):
-        merge(backbone.weights, from_tensors(run.tensors(update_file(earlier))))
+    for task in run.record.tasks[:stage]:
+        merge(backbone.weights, deltas_to_merge(run, backbone, task))
     put_heads(run, backbone, stage)
     require(
         stage == 0 or backbone.fingerprint() == run.record.tasks[stage - 1].fingerprint,

@@ -1,5 +1,6 @@
 """The score matrix and its summaries, as `results.json` holds them."""
 
+from collections.abc import Collection
 from statistics import fmean
 from typing import Any, Literal
 
@@ -12,7 +13,15 @@ Scoring = Literal["all", "ends", "minimal"]
 def averaged_tasks(record: Record) -> list[tuple[int, Learned]]:
     """The tasks behind AP and FP, with their stages. Losses are averaged only where no task has a 0-100 score."""
     tested = [(stage, task) for stage, task in enumerate(record.tasks, start=1) if "test" in task.digests]
+    superseded = record.superseded
+    tested = [(stage, task) for stage, task in tested if task.name not in superseded]
     return [(stage, task) for stage, task in tested if not task.is_loss] or tested
+
+
+def set_apart(rows: list[dict[str, Any]], covered: Collection[int]) -> list[dict[str, Any]]:
+    """Scored rows that a correction overrules get no weight, unless that would leave none."""
+    marked = [row | {"contradicted": True, "weight": 0.0} if at in covered else row for at, row in enumerate(rows)]
+    return marked if any(row["weight"] for row in marked) else [row | {"contradicted": True} for row in rows]
 
 
 def results(record: Record) -> dict[str, Any]:

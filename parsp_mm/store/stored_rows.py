@@ -1,6 +1,7 @@
 """Rows that were read once, as a task again. No reader sees them a second time, so they cannot come out otherwise."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from itertools import groupby
 from typing import Any
 
@@ -12,16 +13,17 @@ from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.moving import found_again
 from parsp_mm.store.record import Entry
 
-ADDED_TO_ROWS = ("prediction", "score", "weight", "details", "contradicted", "stage")
+OF_EXAMPLE = {item.name for item in fields(Example)}
 
 
 def example_from(row: Mapping[str, Any], run: RunFolder) -> Example:
     def moved(path: str) -> str:
         return found_again(path, run.record.homes, run.path)
 
-    own = {key: value for key, value in row.items() if key not in ADDED_TO_ROWS}
+    own: dict[str, Any] = {key: value for key, value in row.items() if key in OF_EXAMPLE}
     own |= {key: moved(row[key]) for key in FILES if key in row}
-    return Example(**own | {key: list(map(moved, row[key])) for key in MEDIA.values() if key in row})
+    own |= {key: list(map(moved, row[key])) for key in MEDIA.values() if key in row}
+    return Example(**own)
 
 
 def asking(task: Task, rows: Sequence[Example], classes: Sequence[str] = ()) -> Task:

@@ -18,7 +18,7 @@ from parsp_mm.studies.config import Config, parse_config, typed
 from parsp_mm.studies.config_file import assign, find_config, read_config, with_assignments
 from parsp_mm.studies.estimate import COLUMNS, estimate_memory
 from parsp_mm.studies.joining import takes_media, with_joined_model
-from parsp_mm.studies.reteaching import config_of
+from parsp_mm.studies.reteaching import config_of, require_same_rows
 from parsp_mm.studies.stream import check_config, run_stream
 from parsp_mm.training.workspace import Workspace
 
@@ -48,7 +48,9 @@ class Cell:
 def plan_runs(name: str, assignments: Sequence[str] = ()) -> list[Cell]:
     if holds_run(Path(name)):
         with naming(name):
-            return [Cell(parse_config(with_assignments(config_of(RunFolder.open(name)), assignments), Path.cwd()))]
+            config = parse_config(with_assignments(config_of(run := RunFolder.open(name)), assignments), Path.cwd())
+            require_same_rows(config, run)
+            return [Cell(config)]
     path = find_config(name)
     with naming(path):
         raw = read_config(path, assignments)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from parsp_mm.data.locations import Location
@@ -53,7 +52,7 @@ def going_on(config: Config, run: RunFolder) -> Config:
 
 def is_at_hand(task: Task, split: str) -> bool:
     paths = as_locations(getattr(task, split))
-    return bool(task.dataset) or all(Path(Location.parse(path).path).exists() for path in paths)
+    return bool(task.dataset) or all(Location.parse(path).exists for path in paths)
 
 
 def _without_paths(task: Task) -> Any:

@@ -7,7 +7,7 @@ from parsp_mm.errors import require
 from parsp_mm.methods.method import make_method
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.training.general import GENERAL_ANCHORS
+from parsp_mm.studies.config import Config
 
 
 def config_of(run: RunFolder) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def config_of(run: RunFolder) -> dict[str, Any]:
     record, setup = run.record, run.record.setup
     for name in (setup.adapter, setup.method["name"]):
         require(not split_file_reference(name), f"this run names Python code ({name}); write a config that names it")
-    anchors = [anchor for anchor in record.anchors if anchor.name not in GENERAL_ANCHORS]
+    anchors = [anchor for anchor in record.anchors if not anchor.is_default]
     for entry in (*anchors, *record.tasks):
         require(
             all(entry.settings[split] for split in entry.digests), f"the rows of '{entry.name}' were given in memory"
@@ -33,3 +33,17 @@ def config_of(run: RunFolder) -> dict[str, Any]:
         "anchors": [anchor.settings for anchor in anchors],
         "tasks": [task.settings for task in record.tasks],
     }
+
+
+def require_same_rows(config: Config, run: RunFolder) -> None:
+    """A file that `--set` names in place of the recorded one is the user's choice."""
+    entries = {entry.name: entry for entry in run.record.entries}
+    for task in (task for task in (*config.anchors, *config.tasks) if task.name in entries):
+        entry = entries[task.name]
+        recorded = entry.task()
+        for split, rows in entry.digests.items():
+            require(
+                task.settings()[split] != entry.settings[split] or recorded.digest(split) == rows,
+                f"{entry.settings[split]} has changed since '{task.name}' was read from it. "
+                "Restore it, or write a config that names the rows to teach.",
+            )

@@ -38,7 +38,7 @@ def check_config(config: Config, out: Path | None, workspace: Workspace) -> Back
     require_tracker(config.training["log_with"])
     place = at_revision(config.model, config.revision)
     skeleton = load_skeleton(place, config.adapter, config.processor, **config.prompting)
-    make_method(config.method).check(skeleton)
+    make_method(config.method).check_settings(skeleton, config.training)
     for task in to_come:
         for split in SPLITS:
             workspace.encode(skeleton, task, split)

@@ -1,78 +1,78 @@
-"""What a correction overrules, and whether a task that was not learned needed to be one."""
+"""Which old test rows a correction covers. That follows from its rows, never from what the model makes of them."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL
 from parsp_mm.model.decoding import answer
-from parsp_mm.model.evaluation import mean_score
-from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Learned
 
-ROWS_ASKED = 24
-OVERRULED_SHARE = 0.2
-LEARNED_SHARE = 0.5
-DOUBTFUL_SCORE = 50
+ROWS_ASKED = 256
+# Fewer rows say too little about a whole label.
+FEWEST_FOR_LABEL = 8
+
+Tokens = frozenset[int]
 
 
-def _plain(text: str | None) -> str:
+@dataclass(frozen=True)
+class Asked:
+    prompt: tuple[int, ...]
+    answer: str
+    given: str | None = None
+    """For a correction's row, what the model answered before it."""
+
+
+def plain(text: str | None) -> str:
     return (text or "").strip().lower()
 
 
-def given_and_wanted(backbone: Backbone, task: Task, least_share: float = 0.0) -> list[tuple[str, str]]:
-    """The model's answers to some training rows with short answers, if more than that share are, and the true ones."""
-    examples = [one for row in sample(task.rows("train"), ROWS_ASKED, 0) for one in row.questions() if one.answer]
-    rows = [(one, backbone.encode(one, task.max_text_tokens, task.cut)) for one in examples[:ROWS_ASKED]]
-    asked = [pair for pair in rows if pair[1].has_label]
-    if backbone.task_heads or len(asked) <= least_share * len(rows):
-        return []
-    texts = answer(backbone, [row for _, row in asked], LONGEST_LABEL)
-    return [
-        (_plain(backbone.read(one, text).text), _plain(one.answer)) for (one, _), text in zip(asked, texts, strict=True)
+def rows_of_correction(backbone: Backbone, task: Task) -> list[Asked]:
+    """Its train and test rows, some of them with the model's present answer."""
+    examples = [one for row in task.rows("train") for one in row.questions()] + task.questions
+    pairs = [
+        (one, row)
+        for one in examples
+        if one.answer
+        for row in backbone.windows(one, task.max_text_tokens, task.cut)[:1]
     ]
+    short = sample([pair for pair in pairs if pair[1].has_label], ROWS_ASKED, 0)
+    given = {}
+    for group in backbone.passes([row for _, row in short], LONGEST_LABEL) if short else ():
+        for at, text in zip(group, answer(backbone, [short[at][1] for at in group], LONGEST_LABEL), strict=True):
+            given[short[at][1].prompt] = plain(backbone.read(short[at][0], text).text)
+    return [Asked(row.prompt, plain(one.answer), given.get(row.prompt)) for one, row in pairs]
 
 
-def overruled(answers: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
-    """Each answer that the model often gives wrongly, with those that it is to give instead."""
-    wrong = Counter(given for given, wanted in answers if given != wanted)
-    return {
-        old: sorted({wanted for given, wanted in answers if given == old != wanted})
-        for old, count in wrong.items()
-        if count >= OVERRULED_SHARE * len(answers)
-    }
+def covered_rows(old: Sequence[Asked], correction: Sequence[Asked]) -> list[int]:
+    """Those that it answers otherwise, and those like the rows in which it overrules their answer."""
+    wanted = {row.prompt: row.answer for row in correction}
+    covered = {at for at, row in enumerate(old) if wanted.get(row.prompt, row.answer) != row.answer}
+    for label in {row.given for row in correction if row.given != row.answer} & {row.answer for row in old}:
+        scope = _Scope(
+            changed=list({frozenset(row.prompt) for row in correction if row.given == label != row.answer}),
+            kept=[frozenset(row.prompt) for row in correction if row.answer == label],
+            elsewhere=frozenset(token for row in old if row.answer != label for token in row.prompt),
+        )
+        covered |= {at for at, row in enumerate(old) if row.answer == label and scope.holds(frozenset(row.prompt))}
+    return sorted(covered)
 
 
-def without_contradicted(rows: list[dict[str, Any]], corrections: Sequence[Learned]) -> list[dict[str, Any]]:
-    """An old row that is now answered as a correction asks gets no weight in its task's score."""
+class _Scope:
+    """Of a correction within one old answer: it has rows that change that answer, and may have some that keep it."""
 
-    def is_contradicted(row: dict[str, Any]) -> bool:
-        return any(_plain(row["prediction"]) in one.overrules.get(_plain(row.get("answer")), ()) for one in corrections)
+    def __init__(self, changed: list[Tokens], kept: list[Tokens], elsewhere: Tokens) -> None:
+        uses = Counter(token for row in changed for token in row)
+        self._changed, self._kept = frozenset(uses), frozenset().union(*kept)
+        self._subject = frozenset.intersection(*changed) - elsewhere - self._kept if len(changed) > 1 else None
+        self._is_broad = len(changed) >= FEWEST_FOR_LABEL
+        self._variety = max(sum(uses[token] == 1 for token in row) / len(row) for row in changed)
 
-    marked = [row | {"contradicted": True, "weight": 0.0} if is_contradicted(row) else row for row in rows]
-    return marked if any(row["weight"] for row in marked) else [row | {"contradicted": True} for row in rows]
-
-
-def is_in_doubt(scored: Sequence[dict[str, Any]]) -> bool:
-    """Where near answers earn part of a score, a task can be learned with no answer exactly right."""
-    return mean_score(scored) < DOUBTFUL_SCORE and sum(0 < row["score"] < 100 for row in scored) <= len(scored) / 2
-
-
-def why_not_learned(run: RunFolder, backbone: Backbone, task: Task) -> str | None:
-    # Among long answers, a short one is prose too.
-    answers = given_and_wanted(backbone, task, least_share=0.5)
-    right = sum(given == wanted for given, wanted in answers)
-    if right >= LEARNED_SHARE * len(answers):
-        return None
-    finding = f"{task.name} is not learned: {right} of {len(answers)} training rows are answered right."
-    old = overruled(answers).keys() - {wanted for _, wanted in answers}
-    for stage, earlier in enumerate([] if task.corrects else run.record.tasks, start=1):
-        if held := old & {_plain(row.get("answer")) for row in run.predictions(stage, earlier.name)}:
-            return (
-                f"{finding} The model keeps to '{min(held)}' from {earlier.name}. If the new rows overrule that, "
-                "undo this task and learn it with --corrects (in a config or in Python: corrects)."
-            )
-    return f"{finding} Try more epochs or a higher lr, and check that the answers follow from the prompts."
+    def holds(self, row: Tokens) -> bool:
+        """If its rows share a subject, a row on that. Otherwise one that is no newer to them than they are."""
+        if self._subject:
+            return self._subject <= row
+        new = len(row - self._changed)
+        return self._is_broad and new / len(row) <= self._variety and new < len(row - self._kept)

@@ -41,8 +41,8 @@ from parsp_mm.store.record import (
     memory_file,
     without_secrets,
 )
-from parsp_mm.store.restoring import apply_updates, load_base, make_ready, require_consent, stage_after
-from parsp_mm.store.undoing import truncate
+from parsp_mm.store.restoring import apply_updates, limit_rows, load_base, make_ready, require_consent, stage_after
+from parsp_mm.store.undoing import steps_before, truncate
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.general import OWN_ANCHOR, General
 from parsp_mm.training.loop import Training
@@ -56,6 +56,7 @@ class Course:
 
     def __init__(self, backbone: Backbone, method: Method, run: RunFolder) -> None:
         self.backbone = backbone
+        backbone.keep_remainders()
         self.method = method.settled(backbone)
         self.run = run
         self.scorer = Scorer(backbone, run)
@@ -65,6 +66,8 @@ class Course:
         if not backbone.task_heads and isinstance(backbone.prompter.source, str):
             self.record.setup.chat_template = backbone.prompter.source
         self.record.setup.method |= self.method.to_dict()
+        self.record.first_settings = self.record.first_settings or self.record.setup.chosen
+        self.method.require_use_of(self.record.setup.training)
 
     @classmethod
     def start(cls, model: Any, processor: Any, adapter: str | type[Adapter], method: Method, setup: Setup) -> "Course":
@@ -93,7 +96,7 @@ class Course:
     def from_base(cls, adapter: str | type[Adapter], method: Method, setup: Setup, device: str) -> "Course":
         # Wrong settings should not wait for the weights.
         skeleton = load_skeleton(place := at_revision(setup.model, setup.revision), adapter, setup.processor)
-        method.check(skeleton)
+        method.check_settings(skeleton, setup.training)
         method.require_fit_for(setup.quantization, setup.training["encoders"])
         model = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
         setup.processor = without_secrets(setup.processor)
@@ -112,9 +115,9 @@ class Course:
         reading_only: bool = False,
     ) -> "Course":
         """With `after`, as it was after that task."""
-        run = RunFolder.open(folder)
+        run = RunFolder.open(folder, hold=True)
         if after is not None and (stage := stage_after(run, after)) < len(run.record.tasks):
-            truncate(run, stage)
+            truncate(run, steps_before(run.record, stage))
             run.is_past = True
         name = run.record.setup.method["name"]
         if (
@@ -148,11 +151,11 @@ class Course:
     def fingerprint(self) -> str:
         return self.record.tasks[-1].fingerprint if self.record.tasks else self.record.base.fingerprint
 
-    def protect(self, anchor: Task) -> None:
+    def protect(self, anchor: Task, *, is_default: bool = False) -> None:
         require(bool(anchor.digests()), f"anchor '{anchor.name}' needs train rows, test rows or both")
-        entry = Entry(**self.describe(anchor), stage=self.stage)
+        entry = Entry(**self.describe(anchor), stage=self.stage, is_default=is_default)
         self.mend_memory()
-        if anchor.name != OWN_ANCHOR and self.method.writes_own_anchor:
+        if not is_default and self.method.writes_own_anchor:
             self.protect_something()
         scratch = self.workspace.scratch(self.stage, self.fingerprint)
         memory = None
@@ -176,8 +179,10 @@ class Course:
             return self.scorer.score(task, self.workspace, Scratch())
 
     def predict(self, example: Example, limit: int) -> Prediction:
+        if (row := self.backbone.encode(example)).was_cut:
+            notice("The prompt is over the limit of tokens, and was shortened.")
         with self.answering():
-            return self.backbone.read(example, answer(self.backbone, [self.backbone.encode(example)], limit)[0])
+            return self.backbone.read(example, answer(self.backbone, [row], limit)[0])
 
     @contextmanager
     def answering(self) -> Iterator[None]:
@@ -210,14 +215,11 @@ class Course:
             is_same = {"name": method.get("name", setup.method["name"]), **changed.to_dict()}[key] == setup.method[key]
             require(is_same, f"method.{key} cannot change within a run; `parsp run DIR --out NEW` teaches it anew")
         settings = from_settings(Training, {**setup.training, **training}, "training")
-        for key in ("round_each_task", "encoders"):
-            require(getattr(settings, key) == setup.training[key], f"training.{key} cannot change within a run")
-        setup.training = asdict(settings)
+        require(settings.encoders == setup.training["encoders"], "training.encoders cannot change within a run")
+        changed.require_use_of(asdict(settings))
+        setup.training, setup.max_tokens = asdict(settings), max_tokens or setup.max_tokens
         self.method, setup.method = changed, setup.method | changed.to_dict()
-        if max_tokens:
-            setup.max_tokens = max_tokens
-            self.backbone.prompting = replace(self.backbone.prompting, max_tokens=max_tokens)
-            vars(self.backbone).pop("prompter", None)
+        limit_rows(self.backbone, setup.max_tokens)
 
     def load_base(self) -> Backbone:
         backbone = load_base(self.run, None, str(self.backbone.device), trust_code=True)
@@ -231,7 +233,7 @@ class Course:
     def protect_something(self) -> None:
         is_bare = self.method.protects_anchors and self.record.memory is None and not self.backbone.task_heads
         if is_bare and (anchor := self._general.anchor(self.method)).train:
-            self.protect(anchor)
+            self.protect(anchor, is_default=True)
 
     def note_base_answers(self) -> None:
         is_due = self.stage == 0 and not self.backbone.task_heads and not self.run.has(BASE_ANSWERS)
@@ -260,6 +262,7 @@ class Course:
         if task.metric == "accuracy" and not all(row.answer for row in task.questions):
             notice(f"Warning: {task.name} has places for answers, which accuracy scores as 0; set metric: grounding")
         return {
+            **self.record.setup.chosen,
             "test_rows_in_train": repeated,
             "settings": task.settings(),
             "metric_version": metric.version,

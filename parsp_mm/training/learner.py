@@ -21,6 +21,7 @@ from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.scaling import Neurons, located, scaled_units
 from parsp_mm.model.templates import read_template
 from parsp_mm.registry import adapters, anchor_reference, methods
+from parsp_mm.store.folder import locked
 from parsp_mm.store.record import Setup
 from parsp_mm.training.course import Course
 from parsp_mm.training.history import undo
@@ -127,7 +128,7 @@ class Learner:
         return dict(self._course.record.scores[-1])
 
     def undo(self, to: str | None = None) -> None:
-        """Take back the last task, or all after `to`. It loads the base model again."""
+        """Take back the last task or anchor with its settings, or all after `to`. It loads the base model again."""
         undo(self._course, to)
 
     def configure(self, *, method: Mapping[str, Any] | None = None, training: Mapping[str, Any] | None = None) -> None:
@@ -195,12 +196,13 @@ class Learner:
 
     def save(self, folder: str | Path) -> None:
         """Store the run with its report: in a new folder, or in the one it was loaded from or last saved to."""
-        self._course.run.commit(Path(folder))
-        # A bare image with only torch and transformers can still train and store a run.
-        if find_spec("matplotlib"):
-            from parsp_mm.report.pages import write_run_report
+        with locked(Path(folder)):
+            self._course.run.commit(Path(folder))
+            # A bare image with only torch and transformers can still train and store a run.
+            if find_spec("matplotlib"):
+                from parsp_mm.report.pages import write_run_report
 
-            write_run_report(self._course.run)
+                write_run_report(self._course.run)
 
     def export(
         self, folder: str | Path, *, lora: bool = False, rank: int | None = None, dtype: str | None = None

@@ -53,9 +53,10 @@ def watch(backbone: Backbone, batch: Batch) -> bool:
 
 def looking_loss(backbone: Backbone, batch: Batch) -> Tensor:
     """Summed over the targets: the heads' mean cross-entropy between where they should look and their attention."""
-    losses = []
+    losses = [torch.zeros((), device=backbone.device)]
     lessons = [(at, *_lesson(backbone, row)) for row, at in zip(batch.rows, batch.positions, strict=True) if row.focus]
-    for block, heads in looking_heads(backbone).items():
+    looking, matching = (_that_ran(batch, taught(backbone)) for taught in (looking_heads, matching_heads))
+    for block, heads in looking.items():
         queries, keys = _watched(batch, block, heads)
         device = keys.device
         for places, asking, wanted, hidden in lessons:
@@ -64,9 +65,15 @@ def looking_loss(backbone: Backbone, batch: Batch) -> Tensor:
             attention = logits.masked_fill(sent(hidden, device), torch.finfo(logits.dtype).min).log_softmax(dim=-1)
             losses.append(-(attention * sent(wanted, device)).sum().to(backbone.device) / len(heads))
     loss = torch.stack(losses).sum() / len(looking_heads(backbone))
-    for block, heads in matching_heads(backbone).items():
+    for block, heads in matching.items():
         loss = loss + matching_loss(backbone, batch, *_watched(batch, block, heads)).to(loss.device)
     return loss
+
+
+def _that_ran(batch: Batch, taught: dict[Block, list[int]]) -> dict[Block, list[int]]:
+    """Layers below all that trains are skipped, and have nothing to learn."""
+    watched = batch.inputs["regrouping"].watched
+    return {block: heads for block, heads in taught.items() if watched[block.layer] is not None}
 
 
 def _watched(batch: Batch, block: Block, heads: list[int]) -> tuple[Tensor, Tensor]:

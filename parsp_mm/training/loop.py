@@ -53,9 +53,9 @@ class Training:
     warmup: float = 0.1
     """The share of steps over which the rate rises. It then falls linearly."""
     weight_decay: float = 0.0
-    """It has no effect under the damped projection, which has its own penalty."""
+    """The damped projection refuses it, having its own penalty."""
     max_grad_norm: float = 1.0
-    """It has no effect under the damped projection, whose steps have one length."""
+    """The damped projection refuses it, since its steps have one length."""
     dropout: bool = True
     """False: the model's dropout layers stay off, which a short schedule learns faster without."""
     patience: int = 1
@@ -64,16 +64,14 @@ class Training:
     """Rows with the same image or sound go into batches in runs of this many, and share its computation."""
     sentences: bool = True
     """Whether each sentence of a document is also trained on its own, so that its facts are recalled elsewhere."""
-    skip_mislabelled: bool = True
-    """Whether the damped projection leaves out, and names, rows whose label the task's other rows contradict."""
+    skip_mislabelled: bool = False
+    """Whether rows whose label the task's other rows contradict are left out, as well as named."""
     looking_weight: float = 1.0
     """Of the loss that teaches some heads where in the picture to look, for an answer that names a box."""
     encoders: list[str] = field(default_factory=list)
     """Paths of towers and projectors, or of parts of them, that learn too; or `all`."""
     undo_depth: int = 2
-    """For how many of the last tasks the memory is kept as it was before them."""
-    round_each_task: bool = False
-    """True: on a bf16 model, what each task's merge loses to rounding is gone."""
+    """For how many of the last steps the memory is kept as it was before them."""
     drift_target: float | None = 0.12
     """Once small tasks have added more drift than this, the damped projection takes some of it back."""
     drift_budget: float | None = None

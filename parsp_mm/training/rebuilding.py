@@ -1,4 +1,4 @@
-"""Rebuild a run's memory from its old rows, each on the weights that the model had when it was remembered."""
+"""Rebuild a run's memory from its old rows, each with the weights and settings that it was remembered with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,28 +11,29 @@ from parsp_mm.errors import naming, require
 from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.protection.deltas import from_tensors, merge
+from parsp_mm.protection.deltas import merge
 from parsp_mm.protection.moments import Moments
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Entry, update_file
-from parsp_mm.store.restoring import put_heads
-from parsp_mm.training.general import GENERAL_ANCHORS, General
+from parsp_mm.store.record import Entry
+from parsp_mm.store.restoring import deltas_to_merge, limit_rows, put_heads
+from parsp_mm.training.general import General
 from parsp_mm.training.workspace import Workspace
 
 
 def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Mapping[str, Task]) -> dict[str, Tensor]:
     record, workspace = run.record, Workspace()
     with naming(f"{record.memory} is missing, and only the old training rows can rebuild it"):
-        tasks = {one.name: _old_task(one, known) for one in record.remembered if one.name not in GENERAL_ANCHORS}
+        tasks = {one.name: _old_task(one, known) for one in record.remembered if not one.is_default}
     notice(f"Rebuilding {record.memory} from the old training rows")
     backbone, merged = load_base(), 0
     general = General(backbone, record.base.fingerprint)
     tensors: dict[str, Tensor] = {}
     for entry in record.remembered:
         while merged < entry.stage:
-            merge(backbone.weights, from_tensors(run.tensors(update_file(merged := merged + 1))))
-            put_heads(run, backbone, merged)
-        method = make_method(getattr(entry, "method", record.setup.method))
+            merge(backbone.weights, deltas_to_merge(run, backbone, record.tasks[merged]))
+            put_heads(run, backbone, merged := merged + 1)
+        limit_rows(backbone, entry.max_tokens)
+        method = make_method(entry.method)
         memory, task = method.new_memory(), tasks.get(entry.name) or general.anchor(method)
         assert memory is not None
         if isinstance(memory, Moments) and entry.name not in tasks:

@@ -1,8 +1,9 @@
 """Score the tasks and anchors that a run knows, and enter the scores in its record."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from parsp_mm.console import notice
@@ -16,8 +17,9 @@ from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry, Learned
-from parsp_mm.store.stored_rows import stored_test
-from parsp_mm.training.corrections import without_contradicted
+from parsp_mm.store.results import set_apart
+from parsp_mm.store.stored_rows import last_predictions, stored_test
+from parsp_mm.training.corrections import Asked, covered_rows, plain
 from parsp_mm.training.workspace import Workspace
 
 Scored = list[dict[str, Any]]
@@ -30,25 +32,57 @@ class Scorer:
     known: dict[str, Task] = field(default_factory=dict)
     """Tasks whose rows are at hand. The others are read again from where the record says they were."""
 
-    def score(self, task: Task, workspace: Workspace, scratch: Scratch, corrections: Sequence[Learned] = ()) -> Scored:
+    def score(self, task: Task, workspace: Workspace, scratch: Scratch, covered: Collection[int] = ()) -> Scored:
         require(bool(task.rows("test")), f"task '{task.name}' has no test rows")
         rows = workspace.encode(self.backbone, task, "test")
         self.backbone.prepare(rows)
-        scored = without_contradicted(score_rows(self.backbone, task, rows, scratch), corrections)
-        apart = sum("contradicted" in row for row in scored)
-        note = f"; {apart} rows that a correction overrules are counted apart" if apart else ""
+        whole = score_rows(self.backbone, task, rows, scratch)
+        scored = set_apart(whole, covered)
+        note = f"; {mean_score(whole):.4g} with the {len(covered)} rows that a correction overrules" if covered else ""
         notice(f"  {task.name}: {mean_score(scored):.4g} ({task.metric}){note}")
         return scored
 
-    def score_again(self, entries: list[Entry], workspace: Workspace, scratch: Scratch) -> dict[str, Scored | None]:
-        """None for a task that can no longer be scored as it was: a score on other rows would not be comparable."""
+    def score_again(
+        self, entries: list[Entry], workspace: Workspace, scratch: Scratch, covers: Mapping[str, list[int]] = {}
+    ) -> dict[str, Scored | None]:
+        """None for a task that can no longer be scored as it was. `covers` are those of a correction in progress."""
         found = {entry.name: self._find(entry) for entry in entries if "test" in entry.digests}
-        corrections = [entry for entry in entries if isinstance(entry, Learned) and entry.overrules]
-        corrections += [task for task in self.run.record.tasks if task.overrules]
-        later = {entry.name: [one for one in corrections if one.stage > entry.stage] for entry in entries}
         return {
-            name: self.score(task, workspace, scratch, later[name]) if task else None for name, task in found.items()
+            name: self.score(task, workspace, scratch, {*self._covered(name), *covers.get(name, ())}) if task else None
+            for name, task in found.items()
         }
+
+    def find_covered(self, correction: Learned, asked: Sequence[Asked], workspace: Workspace) -> None:
+        """Enter in a correction which earlier test rows it overrules."""
+        for entry in self.run.record.entries:
+            if "test" not in entry.digests or not (task := self._find(entry)):
+                continue
+            rows = workspace.encode(self.backbone, task, "test")
+            questions = list(accumulate(not row.window for row in rows))
+            old = [
+                Asked(row.prompt, plain(task.questions[at - 1].answer)) for row, at in zip(rows, questions, strict=True)
+            ]
+            before = self._covered(entry.name)
+            if new := [at for at in covered_rows(old, asked) if at not in before]:
+                correction.covers[entry.name] = new
+                correction.supersedes += [entry.name] * (len(new) + len(before) == len(rows))
+
+    def restate(self, correction: Learned) -> None:
+        """Once it is part of the run, the scores before it leave out the same rows as those after it."""
+        earlier = self.run.record.scores[: correction.stage]
+        for name in correction.covers.keys() - correction.supersedes:
+            correction.scores_before[name] = [scores.get(name) for scores in earlier]
+            for stage, scores in enumerate(earlier):
+                if name in scores:
+                    rows = self.run.predictions(stage, name)
+                    scores[name] = mean_score(rows) if rows else None
+
+    def _covered(self, name: str) -> set[int]:
+        if not any(task.settings["corrects"] for task in self.run.record.tasks):
+            return set()
+        # Corrections of format 4 left their marks only there.
+        marked = {at for at, row in enumerate(last_predictions(self.run, name)) if row.get("contradicted")}
+        return marked | self.run.record.covered(name)
 
     def enter(self, stage: int, name: str, scored: Scored | None) -> None:
         record = self.run.record

@@ -20,19 +20,28 @@ from parsp_mm.model.batches import Encoded
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.sentences import sentences_of
 from parsp_mm.protection.damped import DampedUpdate
-from parsp_mm.protection.deltas import Delta, from_tensors, lost_to_rounding, merged, scaled, to_tensors
+from parsp_mm.protection.deltas import Delta, from_tensors, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
 from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.trimming import trim_matching
 from parsp_mm.protection.updates import Update, attached
-from parsp_mm.store.record import Learned, apart_file, heads_file, update_file, versions
+from parsp_mm.scratch import Scratch
+from parsp_mm.store.record import Learned, apart_file, heads_file, labels_file, update_file, versions
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
-from parsp_mm.training.corrections import given_and_wanted, is_in_doubt, overruled, why_not_learned
+from parsp_mm.training.corrections import Asked, rows_of_correction
 from parsp_mm.training.course import Course
-from parsp_mm.training.drift_control import can_be_restrained, is_prose, is_small, share_within_budget, to_take_back
+from parsp_mm.training.drift_control import (
+    is_prose,
+    is_small,
+    leads,
+    share_within_budget,
+    to_take_back,
+    warn_of_drift,
+)
 from parsp_mm.training.frozen_layers import FrozenLayers
+from parsp_mm.training.learned import OwnScore, score_own_rows, shortfall
 from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
 from parsp_mm.training.maps import with_decoy
 from parsp_mm.training.mislabelled import mislabelled
@@ -40,7 +49,6 @@ from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
 ROWS_FOR_TRIMMING = 256
-NOTABLE_ROUNDING = 0.1
 
 
 def require_answers_alone(task: Task) -> None:
@@ -63,7 +71,7 @@ class Session:
         self.lr: float | None = None
         self.history = History()
         self._drift_is_incidental = False
-        self._skipped: list[str] = []
+        self._doubted: list[str] = []
         self._description = course.describe(task)
         course.mend_memory()
         course.protect_something()
@@ -73,7 +81,7 @@ class Session:
             course.fingerprint, course.record.setup, course.record.remembered, self._description
         )
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
-        self._overrules = overruled(self._answers()) if task.corrects else {}
+        self._correction = self._asked() if task.corrects and not self.backbone.task_heads else []
         count = course.method.frozen_layers(self.backbone)
         rows, has_documents = course.encode(task, "train"), any(row.is_document for row in task.rows("train"))
         documents = rows if has_documents and course.record.setup.training["sentences"] else []
@@ -128,19 +136,19 @@ class Session:
             sentences=self._sentences,
             objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
         )
-        rows = self._trusted_rows() if settings.skip_mislabelled else course.encode(task, "train")
+        rows = self._rows_to_train(skips=settings.skip_mislabelled)
         rows = rows + ([] if method.reservoir else old)
-        is_restrained = not settings.epochs and can_be_restrained(task, rows)
+        # A document is there to be learned by heart, and long answers are made of the same text as general ones.
+        is_restrained = not is_prose(task, rows)
         if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
             self._drift_is_incidental = True
             self.update.start_from(to_take_back(course, settings.drift_target))
         validation = self._as_trained(course.encode(task, "validation"))
         self.history = trainer.train(self.parameters, self._as_trained(rows), validation)
         if is_restrained:
-            self.update.restrain()
-        if not (task.epochs or settings.epochs):
-            boxed = [row for row in rows if row.focus]
-            trim_matching(self.backbone, self.update, sample(boxed, ROWS_FOR_TRIMMING, course.seed(task, "trimming")))
+            self.update.restrain(partial(leads, self.backbone, rows))
+        boxed = [row for row in rows if row.focus]
+        trim_matching(self.backbone, self.update, sample(boxed, ROWS_FOR_TRIMMING, course.seed(task, "trimming")))
 
     def hand_over(self) -> None:
         """To a trainer of the user's."""
@@ -170,21 +178,23 @@ class Session:
             course.scorer.known[task.name] = task
             earlier = course.record.tasks if self._scoring == "all" else []
             anchors = [] if self._scoring == "minimal" else course.record.anchors
+            if self._correction:
+                course.scorer.find_covered(entry, self._correction, course.workspace)
             with course.method.answering(self.backbone, kept_apart):
-                scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch)
+                own = self._score_own_rows(entry, scratch)
+                scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch, entry.covers)
                 entry.drift = course.drift()
-                # Answering takes a pass, which a task that scores well has no need of.
-                own = scored.get(task.name)
-                if (not own or entry.is_loss or is_in_doubt(own)) and (
-                    finding := why_not_learned(course.run, self.backbone, task)
-                ):
-                    notice(f"  Warning: {finding}")
+                warn_of_drift(course, entry)
         course.record.tasks.append(entry)
+        course.record.has_begun = True
         course.record.scores.append({})
         course.record.predictions.append({})
         for name, rows in scored.items():
             course.scorer.enter(course.stage, name, rows)
+        course.scorer.restate(entry)
         course.run.add(update_file(course.stage), to_tensors(deltas))
+        if own.labels:
+            course.run.add(labels_file(course.stage), own.labels)
         if kept_apart:
             course.run.add(apart_file(course.stage), kept_apart)
         if heads is not None:
@@ -198,25 +208,35 @@ class Session:
         is_guided = self.course.record.setup.training["looking_weight"]
         return [with_decoy(self.backbone, row) for row in rows] if is_guided else rows
 
-    def _answers(self) -> list[tuple[str, str]]:
+    def _asked(self) -> list[Asked]:
         with self.course.answering():
-            return given_and_wanted(self.backbone, self.task)
+            return rows_of_correction(self.backbone, self.task)
 
-    def _trusted_rows(self) -> list[Encoded]:
-        """A correction is meant to go against the grain."""
+    def _score_own_rows(self, entry: Learned, scratch: Scratch) -> OwnScore:
+        own = score_own_rows(self.backbone, self.task, self.course.encode(self.task, "train"), scratch)
+        entry.train_score, entry.train_metric = own.score, own.metric
+        entry.train_share_scored = min(1.0, len(own.scored) / own.rows)
+        notice(f"  its training rows: {own.score:.4g} ({own.metric})")
+        if finding := shortfall(self.course.run, self.task, own):
+            notice(f"  Warning: {finding}")
+        return own
+
+    def _rows_to_train(self, *, skips: bool) -> list[Encoded]:
+        """A correction is meant to go against the grain, so none of its rows is doubted."""
         rows, examples = self.course.encode(self.task, "train"), self.task.rows("train")
-        layer = self.course.method.judging_layer(self.backbone)
+        layer = self.course.method.judging_layer(self.backbone) or skips * (2 * len(self.backbone.layouts) // 3)
         if not layer or self.task.corrects or len(rows) != len(examples):
             return rows
         wrong = mislabelled(self.backbone, layer, rows)
         # A run folder names no folder of the machine that made it.
-        self._skipped = [PurePath(examples[at].origin).name for at, row in enumerate(rows) if row in wrong]
-        if self._skipped:
+        self._doubted = [PurePath(examples[at].origin).name for at, row in enumerate(rows) if row in wrong]
+        if self._doubted:
+            fate = "are skipped" if skips else "are trained all the same; training.skip_mislabelled: true skips them"
             notice(
-                f"  Warning: {len(self._skipped)} of {len(rows)} rows look mislabelled and are not trained on, such as "
-                f"{self._skipped[0]}. The report lists them. To train on them, set training.skip_mislabelled: false."
+                f"  {len(self._doubted)} of {len(rows)} rows look mislabelled, such as {self._doubted[0]}. "
+                f"The report lists them. They {fate}."
             )
-        return [row for row in rows if row not in wrong]
+        return [row for row in rows if not (skips and row in wrong)]
 
     def _begin_update(self) -> Update:
         course = self.course
@@ -245,11 +265,6 @@ class Session:
         norm = math.hypot(*(delta.norm() for delta in deltas.values()))
         is_finite = math.isfinite(norm) and all(tensor.isfinite().all() for tensor in kept_apart.values())
         require(is_finite, f"task '{self.task.name}': the update became NaN or infinite, and was discarded")
-        if norm and (lost := lost_to_rounding(self.backbone.weights, deltas) / norm) > NOTABLE_ROUNDING:
-            notice(
-                f"  Warning: merging into {self.backbone.dtype_name} rounds away {lost:.0%} of this update's norm. "
-                "A new run keeps what is rounded away, unless training.round_each_task is set."
-            )
         return norm
 
     def _entry(self, norm: float) -> Learned:
@@ -257,13 +272,10 @@ class Session:
         return Learned(
             **self._description,
             fingerprint=self.backbone.fingerprint(),
-            overrules=self._overrules,
             drift_is_incidental=self._drift_is_incidental,
-            skipped_rows=self._skipped,
-            max_tokens=setup.max_tokens,
+            doubted_rows=self._doubted,
+            skipped_rows=self._doubted if setup.training["skip_mislabelled"] else [],
             stage=self.course.stage + 1,
-            method=dict(setup.method),
-            training=dict(setup.training) if self.lr else None,
             constrained=self.course.record.memory is not None,
             region=self.update.region,
             delta_norm=norm,

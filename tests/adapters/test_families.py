@@ -16,7 +16,6 @@ FAMILIES = [
     for name, adapter in registry.adapters.entries().items()
     if not issubclass(adapter, NOT_TEXT) or getattr(adapter, "is_text_first", False)
 ]
-METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -30,7 +29,7 @@ def test_the_whole_check_passes_and_leaves_the_model_alone(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_tasks_are_learned_audited_and_reloaded(family, tmp_path, no_figures):
-    learner = Learner.from_pretrained(tiny.save(tmp_path / "model", family), method=METHOD, training={"epochs": 3})
+    learner = Learner.from_pretrained(tiny.save(tmp_path / "model", family), method=tiny.METHOD, training={"epochs": 3})
     before = tiny.weights(learner.model)
     learner.protect(tiny.task("sizes", 4))
     for name in ("colours", "animals"):
@@ -71,7 +70,7 @@ def test_the_run_says_where_routed_experts_stay_frozen(capsys):
 
 def test_with_frozen_experts_a_model_learns_through_attention(capsys):
     model = tiny.model("qwen3_moe", mlp_only_layers=[])
-    learner = Learner(model, tiny.tokenizer(), method=METHOD | {"sparsity": 0.9, "experts": False})
+    learner = Learner(model, tiny.tokenizer(), method=tiny.HARD | {"sparsity": 0.9, "experts": False})
     task = tiny.task("colours", metric="nll")
     assert learner.evaluate(task) > learner.learn(task)["colours"]
     assert "not the 90.00% allowed" in capsys.readouterr().err

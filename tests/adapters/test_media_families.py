@@ -23,7 +23,7 @@ from parsp_mm.training.checks.layout import answer_logits
 
 ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if issubclass(adapter, MediaAdapter)}
 # The whole Omni checkpoint has a test of its own.
-NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni" and not name.endswith(("-halves", "-centred"))]
+NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni" and not name.endswith("-centred")]
 METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 
@@ -42,7 +42,8 @@ def test_the_whole_check_passes_with_media(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_two_tasks_are_learned_with_the_towers_untouched(name, tmp_path, no_figures):
     folder = tiny_media.save(tmp_path / "model", name)
-    learner = Learner.from_pretrained(folder, adapter=name, method=METHOD, training={"epochs": 4})
+    method, epochs = (tiny.METHOD, 12) if ADAPTERS[name].is_text_first else (METHOD, 4)
+    learner = Learner.from_pretrained(folder, adapter=name, method=method, training={"epochs": epochs})
     towers = torch.nn.ModuleList(map(learner.model.get_submodule, ADAPTERS[name].frozen_encoders))
     before = tiny.weights(towers)
     learner.protect(tiny.task("sizes", 4, metric="nll"))

@@ -12,7 +12,7 @@ from parsp_mm.model import fingerprints
 
 METHODS = {
     "damped": {},
-    "hard": {"sparsity": 0.3, "rank": 12, "lr": 1e-2},
+    "hard": tiny.HARD,
     "o-lora": {"name": "o-lora"},
     "a-gem": {"name": "a-gem"},
     "keep-lora": {"name": "keep-lora"},

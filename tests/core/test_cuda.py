@@ -15,7 +15,7 @@ from parsp_mm.training.loop import TaskTrainer
 
 on_gpus = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 with_peft = pytest.mark.skipif(not find_spec("peft"), reason="peft is not installed")
-METHOD = {"sparsity": 0.3, "rank": 12, "lr": 1e-2}
+METHOD = tiny.HARD
 
 
 def taught(folder, method=METHOD, **settings):

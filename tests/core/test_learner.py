@@ -15,10 +15,11 @@ from parsp_mm.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
-PARSP = {"sparsity": 0.3, "rank": 12, "lr": 1e-2}
+PARSP = tiny.HARD
 VARIANTS = [
     {"name": name, "lr": 1e-2} for name in registry.methods.entries() if "trgp" not in name and name != "cgp"
 ] + [
+    PARSP,
     PARSP | {"mask": "random"},
     PARSP | {"null_space": False},
     PARSP | {"protect_anchors": False},
@@ -27,7 +28,7 @@ VARIANTS = [
 ]
 
 
-def stored(model_folder, method=PARSP, **settings):
+def stored(model_folder, method=tiny.METHOD, **settings):
     return Learner.from_pretrained(model_folder, method=method, training={"epochs": 2}, **settings)
 
 
@@ -63,7 +64,7 @@ def test_merged_lora_is_what_peft_computed(family):
 
 
 def test_general_prompts_are_protected_only_when_no_anchor_is(capsys):
-    bare, anchored, ablated = tiny.learner(), tiny.learner(), tiny.learner(method=PARSP | {"protect_anchors": False})
+    bare, anchored, ablated = (tiny.learner(method=PARSP | keys) for keys in ({}, {}, {"protect_anchors": False}))
     bare.learn(tiny.task("colours"))
     assert "built-in general prompts are protected" in capsys.readouterr().err
     for learner in (anchored, ablated):
@@ -74,7 +75,7 @@ def test_general_prompts_are_protected_only_when_no_anchor_is(capsys):
 
 
 def test_a_short_row_limit_drops_the_general_prompts_that_do_not_fit(capsys):
-    tiny.learner(max_tokens=32).learn(tiny.task("colours"))
+    tiny.learner(method=PARSP, max_tokens=32).learn(tiny.task("colours"))
     assert 0 < int(re.search(r"so (\d+) built-in", capsys.readouterr().err)[1]) < 48
 
 

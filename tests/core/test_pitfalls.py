@@ -47,7 +47,7 @@ def test_a_tied_head_reloads_with_the_same_logits(method, tmp_path):
 def test_the_baseline_is_the_untouched_model_and_the_record_says_what_moved_and_where(finished, model_folder):
     learner, fresh = Learner.load(finished), Learner.from_pretrained(model_folder)
     record = learner._course.record
-    anchor = Task(**record.anchors[0].settings)
+    anchor = Task(**record.anchors[-1].settings)
     assert learner.results["anchors"]["general"][0] == fresh.evaluate(anchor) != learner.evaluate(anchor)
     base = tiny.weights(fresh.model)
     first = Learner.from_pretrained(model_folder, method=record.setup.method, training=record.setup.training)
@@ -66,14 +66,11 @@ def test_the_rendered_prompt_can_be_inspected(parsp, finished):
     assert tiny.tokenizer().apply_chat_template(turn, tokenize=False, add_generation_prompt=True).strip() in shown
 
 
-def test_small_steps_add_up_in_fp32_and_what_bf16_loses_is_said(model_folder, tmp_path, capsys):
-    method = {"sparsity": 0.3, "rank": 12, "lr": 3e-6}
-    training = {"epochs": 1, "round_each_task": True}
-    learner = Learner.from_pretrained(model_folder, method=method, dtype="bfloat16", training=training)
+def test_small_steps_add_up_in_fp32(model_folder, tmp_path):
+    method = tiny.HARD | {"lr": 3e-6}
+    learner = Learner.from_pretrained(model_folder, method=method, dtype="bfloat16", training={"epochs": 1})
     learner.learn(tiny.task("colours"))
-    assert "merging into bfloat16 rounds away" in capsys.readouterr().err
     learner.save(tmp_path)
     audit = audit_run(tmp_path)
     found = dict(zip(audit.table.columns, audit.table.rows[0], strict=True))
-    assert audit.failures == [] and float(found["|delta|"]) > 0 and float(found["lost to rounding"]) > 0.5
-    assert float(found["leak"]) < 1e-6 < float(found["leak after rounding"])
+    assert audit.failures == [] and float(found["|delta|"]) > 0 and float(found["lost to rounding"]) < 0.01

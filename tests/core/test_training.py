@@ -61,7 +61,7 @@ def test_checkpointing_changes_nothing_and_is_switched_off_again(method):
 def test_early_stopping_returns_to_the_best_epoch():
     train = tiny.examples("colours", 16)
     contrary = [Example(row.prompt, "cold" if row.answer == "warm" else "warm") for row in train]
-    learner = trained(Task("t", train, validation=contrary), epochs=40, patience=2)
+    learner = trained(Task("t", train, validation=contrary), {"name": "lora", "lr": 1e-2}, epochs=40, patience=2)
     losses = entry(learner).validation_losses
     assert len(losses) < 40
     assert losses.index(min(losses)) == len(losses) - 3

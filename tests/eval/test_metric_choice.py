@@ -149,3 +149,8 @@ def test_init_asks_whether_a_column_is_the_answer_and_takes_the_reply(parsp, ini
     assert refused.status == 2 and "category" in refused.err
     (task,) = init(file, "--set", "columns.prompt=text", "--set", "columns.answer=category")
     assert (task.metric, {row.answer for row in task.rows("train")}) == ("accuracy", {"billing", "late"})
+
+
+def test_eval_scores_documents_with_no_metric_named(parsp, finished, tmp_path):
+    said = parsp("eval", finished, "--test", write(tmp_path / "pages.jsonl", [{"text": "the ship is big"}]))
+    assert json.loads(said.out)["metric"] == "nll"

@@ -171,7 +171,7 @@ def test_the_planted_neurons_are_named_shown_silenced_and_made_a_region(parsp, p
     assert set(result.top_rows(1, 0, 8)["task"]) == {"x"} and set(result.top_rows(1, 15, 8)["task"]) == {"y"}
 
     learner = Learner.from_pretrained(
-        planted.with_name("model"), method={"neurons": result.neurons("x"), "null_space": False}
+        planted.with_name("model"), method={"projection": "hard", "neurons": result.neurons("x"), "null_space": False}
     )
     model = learner.model
     logits = model.lm_head(model.model.norm(model.model.layers[1].mlp.down_proj.weight[:, 0]))

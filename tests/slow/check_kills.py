@@ -68,7 +68,7 @@ def test_no_kill_loses_a_finished_task(config, tmp_path):
         while True:
             child, aims = start(folder := tmp_path / f"run-{number}"), generator.random() < 0.4
             if kills < KILLS:
-                name = generator.choice(["run.json", "memory-*", "tasks/*/*"]) if aims else "nothing"
+                name = generator.choice(["run.json", "staged/*", "results.json"]) if aims else "nothing"
                 hit = wait_for_a_write(folder, name, seconds * (1 if aims else generator.uniform(0.1, 0.8)))
                 with suppress(ProcessLookupError):
                     os.kill(child, signal.SIGKILL)

@@ -6,17 +6,16 @@ so sees the answer. And every row is scored with all components, since theirs ar
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from parsp_mm.errors import require, require_positive
-from parsp_mm.methods.baselines.data_simple import MODULE_NAME, SimpleUpdate
 from parsp_mm.methods.baselines.lora import low_rank_weights
+from parsp_mm.methods.baselines.stored_data import attach_first_form, first_form
 from parsp_mm.methods.method import Lesson, Method, require_units
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
@@ -25,10 +24,7 @@ from parsp_mm.protection.updates import Update, summed
 from parsp_mm.registry import register_method
 
 LAYERS_PER_GROUP = 4
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "authors": {"low_rank": 4, "high_rank": 16, "components": 8, "orthogonality": 1.0},
-    "simple": {"low_rank": 2, "high_rank": 8, "components": 2, "orthogonality": 0.1},
-}
+MODULE_NAME = "data_branches"
 
 
 @register_method("data")
@@ -36,45 +32,33 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 class Data(Method):
     """DATA (Liao et al. 2025): two branches on every matrix, weighed by components that each task adds."""
 
-    form: Literal["authors", "simple"] = "authors"
-    """Or `simple`, the form of runs stored in formats 1 to 3."""
-    low_rank: int | None = None
-    """Of the first branch: 4, or in the simple form 2."""
-    high_rank: int | None = None
-    """Of the second: 16, or 8."""
-    components: int | None = None
-    """Added by each task: 8, or 2."""
-    orthogonality: float | None = None
-    """The weight of the penalty on their overlap: 1, or 0.1."""
+    low_rank: int = 4
+    """Of the first branch."""
+    high_rank: int = 16
+    """Of the second."""
+    components: int = 8
+    """Added by each task."""
+    orthogonality: float = 1.0
+    """The weight of the penalty on their overlap."""
 
     reference_lr = 1e-3
     lr_exponent = 0.4
-    fixed_keys = ("form", "low_rank", "high_rank")
+    fixed_keys = ("low_rank", "high_rank")
     unmergeable = "how much its branches add depends on each input"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.form in DEFAULTS, f"form must be authors or simple, not {self.form!r}")
         require_positive(self, "low_rank", "high_rank", "components")
-        require((self.orthogonality or 0) >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
-
-    @property
-    def _sizes(self) -> dict[str, Any]:
-        return {
-            key: usual if (own := getattr(self, key)) is None else own for key, usual in DEFAULTS[self.form].items()
-        }
-
-    def settled(self, backbone: Backbone) -> Self:
-        return replace(super().settled(backbone), **self._sizes)
+        require(self.orthogonality >= 0, f"orthogonality must not be negative, not {self.orthogonality}")
 
     def check(self, backbone: Backbone) -> None:
         require_units(backbone)
 
     def trained_weights(self, backbone: Backbone) -> int:
-        return low_rank_weights(backbone, self._sizes["low_rank"] + self._sizes["high_rank"])
+        return low_rank_weights(backbone, self.low_rank + self.high_rank)
 
     def begin(self, lesson: Lesson) -> Update:
-        return self._update(lesson.adapter, lesson.kept_apart, self._sizes["components"])
+        return self._update(lesson.adapter, lesson.kept_apart, self.components)
 
     @contextmanager
     def answering(self, backbone: Backbone, kept_apart: Mapping[str, Tensor]) -> Iterator[None]:
@@ -84,8 +68,7 @@ class Data(Method):
             yield
 
     def _update(self, backbone: Backbone, stored: Mapping[str, Tensor], added: int) -> Update:
-        kind, sizes = SimpleUpdate if self.form == "simple" else _AuthorsUpdate, self._sizes
-        return kind((sizes["low_rank"], sizes["high_rank"]), sizes["orthogonality"], backbone, stored, added)
+        return _DataUpdate((self.low_rank, self.high_rank), self.orthogonality, backbone, stored, added)
 
 
 class _Scales(nn.Module):
@@ -134,11 +117,12 @@ class _Branches(nn.Module):
         return output + added.to(output.dtype)
 
 
-class _AuthorsUpdate(Update):
+class _DataUpdate(Update):
     def __init__(
         self, ranks: tuple[int, int], weight: float, backbone: Backbone, stored: Mapping[str, Tensor], added: int
     ) -> None:
-        self._ranks, self._weight, self._backbone, self._stored, self._added = ranks, weight, backbone, stored, added
+        self._ranks, self._weight, self._backbone, self._added = ranks, weight, backbone, added
+        self._first, self._stored = first_form(stored)
         self._scales: list[_Scales] = []
         self._branches: dict[str, _Branches] = {}
 
@@ -147,7 +131,8 @@ class _AuthorsUpdate(Update):
             place.add_module(MODULE_NAME, module.to(next(place.parameters()).device))
             undo.callback(delattr, place, MODULE_NAME)
 
-        for layout in self._backbone.layouts:
+        attach_first_form(undo, self._backbone, self._first, self._ranks[0])
+        for layout in self._backbone.layouts if self._stored or self._added else ():
             if layout.index % LAYERS_PER_GROUP == 0:
                 stored = self._stored.get(f"group {len(self._scales)}")
                 self._scales.append(_Scales(self._backbone.head_module.in_features, stored, self._added))
@@ -168,4 +153,4 @@ class _AuthorsUpdate(Update):
     def kept_apart(self) -> dict[str, Tensor]:
         found = {f"group {at}": scales.components for at, scales in enumerate(self._scales)}
         found |= {f"{key}/{name}": one for key, own in self._branches.items() for name, one in own.named_parameters()}
-        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
+        return self._first | {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}

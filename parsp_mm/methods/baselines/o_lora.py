@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,6 @@ QUERY_AND_VALUE = ("attn_in.0", "attn_in.2")
 class OrthogonalLora(Lora):
     """O-LoRA (Wang et al. 2023), which penalises overlap with earlier tasks' input directions."""
 
-    form: Literal["authors", "simple"] = "authors"
-    """authors: on queries and values, with dropout on earlier tasks' pairs too. simple: on every matrix."""
     alpha: float = 32.0
     dropout: float = 0.1
     orthogonality: float = 0.5
@@ -33,13 +31,10 @@ class OrthogonalLora(Lora):
     norm_penalty: float = 0.0
     """The weight of one on the new pair's norm."""
 
-    fixed_keys = ("form",)
-
     takes_encoders = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.form in ("authors", "simple"), f"form must be authors or simple, not {self.form!r}")
         for name in ("orthogonality", "norm_penalty"):
             require(getattr(self, name) >= 0, f"{name} must not be negative, not {getattr(self, name)}")
 
@@ -51,17 +46,17 @@ class _OrthogonalUpdate(LoraUpdate):
     _settings: OrthogonalLora
 
     def __init__(self, settings: OrthogonalLora, backbone: Backbone, earlier: Sequence[Mapping[str, Delta]]) -> None:
-        only = [one for one in backbone.matrices if settings.form == "authors" and one.key.endswith(QUERY_AND_VALUE)]
+        only = [one for one in backbone.matrices if one.key.endswith(QUERY_AND_VALUE)]
         super().__init__(settings, backbone, matrices=only)
         self._old: dict[str, tuple[Tensor, Tensor]] = {}
-        for key in earlier[0] if earlier else ():
+        for key in (one.key for one in only or backbone.matrices) if earlier else ():
             ups, downs = zip(*((deltas[key].left, deltas[key].values) for deltas in earlier), strict=True)
             device = backbone.weights[key].parameter.device
             self._old[key] = torch.cat(ups, dim=1).to(device), torch.cat(downs).to(device)
 
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
         parameters = super().attach(undo)
-        for key, pair in self._old.items() if self._settings.form == "authors" and self._settings.dropout else ():
+        for key, pair in self._old.items() if self._settings.dropout else ():
             _share_dropout(undo, self.layers[key], *pair)
         return parameters
 

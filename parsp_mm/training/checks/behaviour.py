@@ -8,12 +8,15 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.nn.functional import cross_entropy
 
+from parsp_mm.console import console
 from parsp_mm.errors import first_line
+from parsp_mm.methods.method import Lesson, make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.loading import bind, load_weights
+from parsp_mm.model.losses import summed_loss, target_losses
 from parsp_mm.model.media_backbone import MediaBackbone
 from parsp_mm.protection.deltas import merged, reverting
 from parsp_mm.protection.layers import NullSpaceLayer
@@ -25,6 +28,7 @@ from parsp_mm.training.checks.layout import agree, answer_logits
 
 ANSWER_TOKENS = 4
 RANK = 16
+STEP_SHARE = 0.1
 
 
 def can_share_prefixes(backbone: Backbone, rows: Sequence[Encoded]) -> bool:
@@ -91,6 +95,7 @@ def _after_one_step(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[Upd
 
 
 def step_keeps_promises(backbone: Backbone, rows: Sequence[Encoded]) -> None:
+    """On a slice of every kind of matrix, and then by the default method."""
     with _after_one_step(backbone, rows) as update:
         deltas = update.deltas()
     with reverting(backbone.weights, deltas, keep=False):
@@ -98,6 +103,33 @@ def step_keeps_promises(backbone: Backbone, rows: Sequence[Encoded]) -> None:
     if measured.entries_outside or not measured.moved or not measured.worst_leak <= LEAK_LIMIT:
         problem = (
             f"a step changed {measured.entries_outside} weights outside its region and leaked {measured.worst_leak:.2g}"
+        )
+        raise backbone.layouts[-1].error("`mlp_in`, `mlp_out`, `attn_in` or `attn_out`", problem)
+    _default_method_learns(backbone, rows)
+
+
+def _default_method_learns(backbone: Backbone, rows: Sequence[Encoded]) -> None:
+    """One small step, with the first row remembered, as a run at the defaults would take it."""
+    method = make_method({}).settled(backbone)
+    memory, rate = method.new_memory(), STEP_SHARE * method.learning_rate(backbone)
+    with backbone.exactly(), console.capture():
+        memory = memory and memory.remember(backbone, rows[:1], 0)
+        update = method.begin(Lesson(adapter=backbone, rows=rows[1:], seed=0, memory=memory))
+        with attached(backbone, update, seed=0) as parameters:
+            optimiser = update.optimiser(parameters, rate) or torch.optim.AdamW(parameters, lr=rate)
+            with torch.enable_grad(), backbone.mixing_types(), backbone.batch(rows[1:]) as batch:
+                target_losses(backbone, batch).sum().backward()
+            optimiser.step()
+            deltas = update.deltas()
+    before = summed_loss(backbone, rows[1:])
+    with reverting(backbone.weights, deltas, keep=False):
+        measured = merge_and_measure(backbone, deltas, update.region)
+        after = summed_loss(backbone, rows[1:])
+    # In bf16, rounding moves the loss as much as one step does.
+    if measured.entries_outside or not (after < before if backbone.dtype == torch.float32 else measured.delta):
+        problem = (
+            f"a step of the default method took the loss from {before:.4g} to {after:.4g}, "
+            f"and changed {measured.entries_outside} weights outside its region"
         )
         raise backbone.layouts[-1].error("`mlp_in`, `mlp_out`, `attn_in` or `attn_out`", problem)
 

@@ -139,7 +139,9 @@ def test_checks_pass_and_a_method_for_neurons_refuses_a_convnet(classifiers):
         learner(classifiers["resnet"], "parsp")
 
 
-@pytest.mark.parametrize("method", [{"name": "sgp+gpcns"}, {"name": "gpm"}, {"name": "a-gem"}, {"source": "gradients"}])
+@pytest.mark.parametrize(
+    "method", [{"name": "sgp+gpcns"}, {"name": "gpm"}, {"name": "a-gem"}, {"projection": "hard", "source": "gradients"}]
+)
 def test_language_models_take_the_same_methods(method, tmp_path, model_folder):
     taught = Learner.from_pretrained(model_folder, method=method, training={"epochs": 1})
     for name in ("colours", "animals"):

@@ -2,11 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from torch.nn.functional import cosine_similarity
 
 import tiny
 from parsp_mm import Learner, Lesson, ParspError
-from parsp_mm.methods.baselines.data import Data
 from parsp_mm.methods.baselines.o_lora import OrthogonalLora
 from parsp_mm.protection.deltas import from_tensors
 from parsp_mm.store.audit import audit_run
@@ -60,23 +58,8 @@ def test_o_loras_penalty_is_the_summed_overlap_and_lowers_it():
         )
 
 
-def test_simple_data_follows_its_rule_freezes_old_components_and_has_no_export(parsp, tmp_path, no_figures):
-    course = (learner := taught({"name": "data", "form": "simple"}))._course
-    before, after = (course.run.tensors(apart_file(stage)) for stage in (1, 2))
-    matrix = course.backbone.blocks[1].output
-    own = {name: after[f"{matrix.key}/{name}"] for name in ("down", "up", "keys", "attention", "weights")}
-    assert all(torch.equal(own[name][:2], before[f"{matrix.key}/{name}"]) for name in ("keys", "attention", "weights"))
-    assert own["weights"][2:].abs().min() > 0
-
-    x = torch.randn(matrix.columns)
-    components = zip(own["keys"], own["attention"], own["weights"], strict=True)
-    low, high = 1 + sum(cosine_similarity(x * attention, key, dim=0) * weight for key, attention, weight in components)
-    expected = (
-        matrix.module(x) + low * own["up"][:, :2] @ own["down"][:2] @ x + high * own["up"][:, 2:] @ own["down"][2:] @ x
-    )
-    with Data(form="simple").answering(course.backbone, after):
-        torch.testing.assert_close(matrix.module(x), expected, atol=1e-5, rtol=1e-4)
-
+def test_data_has_no_export(parsp, tmp_path, no_figures):
+    learner = taught({"name": "data"})
     with pytest.raises(ParspError, match="cannot be merged"):
         learner.export(tmp_path / "plain")
     learner.save(tmp_path / "run")
@@ -110,9 +93,8 @@ def test_data_follows_its_authors_rule_with_a_scale_for_each_token():
     torch.testing.assert_close(seen["y"], expected, atol=1e-5, rtol=1e-4)
 
 
-def test_o_lora_trains_queries_and_values_unless_it_is_simple():
-    authors, simple = (changes(taught({"name": "o-lora", "form": form}), 2) for form in ("authors", "simple"))
-    assert (len(authors), len(simple)) == (3 * 2, 3 * 7)
+def test_o_lora_trains_queries_and_values():
+    assert len(changes(taught({"name": "o-lora"}), 2)) == 3 * 2
 
 
 def test_wise_ft_merges_a_share_of_loras_update():

@@ -58,13 +58,13 @@ def test_the_rank_grows_to_its_target_and_no_further_than_the_budget():
     ],
 )
 def test_both_ways_of_failing_are_announced(method, warning, capsys):
-    learner = tiny.learner(method=method)
+    learner = tiny.learner(method=method | {"projection": "hard"})
     learner.protect(Task("sizes", tiny.examples("sizes", 16)))
     assert warning in capsys.readouterr().err
 
 
 def test_the_record_has_each_tasks_coverage_and_its_repeated_test_rows(tmp_path, no_figures):
-    learner = tiny.learner()
+    learner = tiny.learner(method=tiny.HARD)
     learner.protect(Task("sizes", tiny.examples("sizes", 8)))
     rows = tiny.examples("colours", 4)
     learner.learn(Task("colours", rows, [*rows[:2], *tiny.examples("animals", 3)]))

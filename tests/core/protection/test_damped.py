@@ -6,6 +6,7 @@ import scipy.linalg
 import torch
 
 import tiny
+import tiny_media
 from parsp_mm import Learner, ParspError
 from parsp_mm.model.batches import Encoded, across_answers
 from parsp_mm.model.own_text import packaged_prompts
@@ -112,11 +113,19 @@ def test_a_region_that_stays_is_stored_once(tmp_path):
     assert [task.region for task in RunFolder.open(tmp_path).record.tasks] == [region, region]
 
 
-def test_a_key_of_the_hard_projection_chooses_it():
-    chosen = [tiny.learner(method=keys)._course.method.projection for keys in ({}, {"sparsity": 0.05}, {"rank": 8})]
-    assert chosen == ["damped", "hard", "hard"]
-    with pytest.raises(ParspError, match="rank is a key of projection: hard"):
-        tiny.learner(method={"projection": "damped", "rank": 8})
+@pytest.mark.parametrize("key", [{"rank": 127}, {"optimiser": "sgd"}, {"sparsity": 0.05}])
+def test_no_key_chooses_the_projection_in_silence(key):
+    with pytest.raises(ParspError, match=f"method.{min(key)} is a key of projection: hard"):
+        tiny.learner(method=key)
+    assert tiny.learner(method=key | {"projection": "hard"})._course.method.projection == "hard"
+
+
+def test_no_key_is_ignored(parsp, config):
+    with pytest.raises(ParspError, match="max_disturbance is a key of projection: damped"):
+        Learner(tiny_media.model("idefics3"), tiny_media.processor("idefics3"), method={"max_disturbance": 0.5})
+    with pytest.raises(ParspError, match="weight_decay has no effect"):
+        tiny.learner().configure(training={"weight_decay": 0.1})
+    assert "is a key of projection: hard" in parsp("run", config, "--dry-run", "--set", "method.rank=4").err
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "qwen3_5_text"])
@@ -127,14 +136,16 @@ def test_it_learns_on_other_layouts(family):
     assert learner.results["drift"][0] > 0
 
 
-def test_a_small_task_is_restrained_to_its_allowance_unless_the_user_sets_its_epochs():
-    def general(**settings):
-        learner = tiny.learner(method={"allowance": 0.01, "max_disturbance": 1}, training={"batch_size": 8})
-        learner.learn(tiny.task("colours", **settings))
-        return learner._course.record.tasks[0].disturbance["the model's own conversations"]
+def test_a_small_task_is_restrained_to_its_allowance_but_never_out_of_an_answer():
+    def taught(allowance, **keys):
+        learner = tiny.learner(method={"allowance": allowance, "max_disturbance": 1} | keys, training={"batch_size": 8})
+        learner.learn(tiny.task("colours"))
+        return learner._course.record.tasks[0]
 
-    assert general() == pytest.approx(0.01, rel=0.03)
-    assert general(epochs=12) > 0.02
+    unanswered = taught(0.003, lr=1e-4)
+    assert unanswered.train_score == 0
+    assert unanswered.disturbance["the model's own conversations"] == pytest.approx(0.003, rel=0.03)
+    assert taught(0.003, **tiny.METHOD).train_score >= taught(None, **tiny.METHOD).train_score > 50
 
 
 def test_another_trainers_gradients_carry_the_penalty():

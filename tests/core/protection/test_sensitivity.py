@@ -120,6 +120,8 @@ def test_a_run_that_recorded_no_such_key_goes_on_without_it(model_folder, tmp_pa
     learner.save(tmp_path)
     stored = json.loads((tmp_path / "run.json").read_text())
     del stored["seal"], stored["setup"]["method"]["hold_outputs"], stored["tasks"][0]["method"]["hold_outputs"]
+    stored["format"] = 4
+    stored["setup"]["training"]["round_each_task"] = False
     (tmp_path / "run.json").write_text(json.dumps(dict(stored, seal=digest(stored))))
     learner = Learner.load(tmp_path)
     learner.learn(labels("more"))

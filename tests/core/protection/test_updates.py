@@ -22,6 +22,7 @@ def test_old_examples_that_are_wholly_remembered_keep_their_logits(family, memor
     def drift(null_space):
         model = tiny.model(family, hidden_size=256, num_attention_heads=2)
         method = {"sparsity": 0.5, "lr": 3e-3, "memory": memory, "memory_positions": None, "null_space": null_space}
+        method["projection"] = "hard"
         learner = Learner(model, tiny.tokenizer(), method=method)
         old = Task("old", [Example("red", "warm"), Example("the ship", "big")])
         rows = [torch.tensor([row["input_ids"][:-1]]) for row in learner.encode(old)]

@@ -14,9 +14,9 @@ ODD_NAME = "$\\frac$ <b>税"
 
 
 @pytest.fixture
-def hostile(run_copy):
+def hostile(finished_hard, tmp_path):
     """A run whose model answered with markup and a formula, on a task with an odd name."""
-    run = RunFolder.open(run_copy)
+    run = RunFolder.open(shutil.copytree(finished_hard, tmp_path / "copy"))
     for stage, text in ((1, SCRIPT), (2, FORMULA)):
         rows = [row | {"prediction": text} for row in run.predictions(stage, "colours")]
         run.add(run.record.predictions[stage]["colours"], rows)
@@ -36,7 +36,8 @@ def test_the_page_is_whole_on_its_own_and_shows_model_output_as_text(page, hosti
 
     assert (requests, complaints) == ([alone.as_uri()], [])
     assert page.locator("h2").all_inner_texts() == [
-        *("Scores", "Anchors", "Where each task lives", "Capacity", "Training", "Sample predictions", "Settings")
+        *("Learned and lost", "Scores", "Anchors", "Where each task lives", "Capacity", "Training"),
+        *("Sample predictions", "Settings"),
     ]
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
     assert page.locator("script").count() == 0

@@ -5,7 +5,7 @@ import pytest
 import tiny
 from parsp_mm import Learner, ParspError, Task
 from parsp_mm.data.boundaries import boundaries
-from parsp_mm.report.summary import untested_notes
+from parsp_mm.report.findings import unmeasured_notes
 from parsp_mm.store.folder import RunFolder
 
 
@@ -28,7 +28,7 @@ def test_one_file_is_learned_as_its_tasks_and_the_run_resumes(parsp, config, tmp
     first = parsp("run", config, "--out", tmp_path / "run", *keys)
     assert first.status == 0
     for summary in (first.out, (tmp_path / "run" / "report.html").read_text()):
-        assert "leave out the tasks that have no test rows: 1 of 3." in summary
+        assert "No test rows: colours (1)." in summary and "AP, FP and Forget are of the other tasks." in summary
     tasks = RunFolder.open(tmp_path / "run").record.tasks
     found = [(task.name, task.train_rows, "test" in task.digests) for task in tasks]
     assert found == [("colours (1)", 40, False), ("colours", 48, True), ("animals", 32, True)]
@@ -37,9 +37,9 @@ def test_one_file_is_learned_as_its_tasks_and_the_run_resumes(parsp, config, tmp
 
 def test_a_forget_of_zero_is_not_passed_off_as_measured(finished):
     record = RunFolder.open(finished).record
-    assert untested_notes(record) == []
+    assert unmeasured_notes(record) == []
     del record.tasks[0].digests["test"]
-    assert untested_notes(record) == ["Only the last task has test rows, so forgetting was not measured."]
+    assert "Not measured: answers to new rows, and what later tasks took away." in unmeasured_notes(record)[0]
 
 
 def test_a_drift_budget_cuts_an_update_and_then_refuses_one(model_folder):

@@ -99,6 +99,8 @@ def test_a_run_that_recorded_no_breadth_goes_on_narrow(model_folder, tmp_path, n
     learner.save(tmp_path)
     stored = json.loads((tmp_path / "run.json").read_text())
     del stored["seal"], stored["setup"]["method"]["breadth"], stored["tasks"][0]["method"]["breadth"]
+    stored["format"] = 4
+    stored["setup"]["training"]["round_each_task"] = False
     (tmp_path / "run.json").write_text(json.dumps(dict(stored, seal=digest(stored))))
     learner = Learner.load(tmp_path)
     learner.learn(Task("labels", rows()))

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import tiny
 from parsp_mm import ParspError
 from parsp_mm.studies.grid import dry_run, plan_runs
 
@@ -55,7 +56,7 @@ def test_a_mistake_is_one_message_before_the_weights_load(parsp, config, tmp_pat
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
-        ("method.lr=0.5", "method.lr was 0.02 and is now 0.5"),
+        ("method.lr=0.5", "method.lr was 0.01 and is now 0.5"),
         ("method.name=lora", "method.name was 'parsp' and is now 'lora'. Choose"),
         ("tasks.0.train=sizes.jsonl", "the rows of tasks.0.train have changed"),
         ("anchors=[]", "the anchors so far were general, and are now none"),
@@ -106,16 +107,16 @@ def test_yaml_text_stays_text_and_numbers_become_numbers(config, monkeypatch):
 def test_another_method_starts_from_its_own_defaults(config):
     method = plan_runs(str(config), ["method.alpha=4", "method.name=lora"])[0].config.method
     assert (method["lr"], method["rank"], method["alpha"]) == (None, 8, 4)
-    assert plan_runs(str(config), ["method.name=parsp"])[0].config.method["rank"] == 12
+    assert plan_runs(str(config), ["method.name=parsp"])[0].config.method["lr"] == tiny.METHOD["lr"]
 
 
 def test_a_config_extends_a_neighbour_or_a_packaged_one(config):
     mine = config.with_name("mine.yaml")
-    mine.write_text("extends: config.yaml\nmethod: {rank: 5}\ntraining: {batch_size: 2}")
+    mine.write_text("extends: config.yaml\nmethod: {memory_rows: 5}\ntraining: {batch_size: 2}")
     found = plan_runs(str(mine))[0].config
-    assert (found.method["rank"], found.method["sparsity"], found.training["epochs"], len(found.tasks)) == (
+    assert (found.method["memory_rows"], found.method["lr"], found.training["epochs"], len(found.tasks)) == (
         5,
-        0.3,
+        tiny.METHOD["lr"],
         6,
         2,
     )
@@ -139,7 +140,7 @@ def shape(model_folder, tmp_path):
 
 def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp, config, shape, tmp_path):
     options = ["--dry-run", "--out", tmp_path / "run", "--set", f"model={shape}"]
-    done = parsp("run", config, *options, "--set", "grid.methods=[lora, {sparsity: 0.05}, full]")
+    done = parsp("run", config, *options, "--set", "grid.methods=[lora, {projection: hard}, full]")
     rows = [line.split() for line in done.out.splitlines() if "seed0" in line]
     weights, training, _, subspaces = zip(*([float(cell) for cell in row[1:5]] for row in rows), strict=True)
     assert weights == pytest.approx([3 * 3 * 2048 * 16384 * 4 / 2**30] * 3, abs=0.03)

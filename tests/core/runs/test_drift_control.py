@@ -23,10 +23,10 @@ def test_what_is_taken_back_is_the_least_squares_answer():
     torch.testing.assert_close(found, torch.linalg.lstsq(inputs, wanted).solution.T, atol=1e-4, rtol=1e-3)
 
 
-def taught(model_folder, target, **first):
+def taught(model_folder, target):
     training = {"drift_target": target, "undo_depth": 0}
     learner = Learner.from_pretrained(model_folder, method={"allowance": 0.2, "max_disturbance": 1}, training=training)
-    learner.learn(tiny.task("colours", **first))
+    learner.learn(tiny.task("colours"))
     return learner
 
 
@@ -46,11 +46,15 @@ def test_past_the_target_the_next_task_takes_drift_back_and_the_run_still_audits
     assert drifts[1e-6][1] < 0.7 * drifts[1e-6][0]
 
 
-def test_what_a_task_was_told_to_learn_at_length_is_never_taken_back(model_folder):
-    learner = taught(model_folder, 1e-6, epochs=2)
-    learner.learn(tiny.task("animals", lr=1e-7))
-    before, after = learner.results["drift"]
-    assert after == pytest.approx(before, rel=0.02)
+def test_epochs_set_only_the_epochs(model_folder):
+    def stream(training, **keys):
+        learner = Learner.from_pretrained(model_folder, training={"drift_target": 1e-6} | training)
+        for name in ("colours", "animals"):
+            learner.learn(tiny.task(name, 64, **keys))
+        return tiny.weights(learner.model)
+
+    usual = stream({})
+    assert tiny.same_weights(usual, stream({"epochs": 3})) and tiny.same_weights(usual, stream({}, epochs=3))
 
 
 def test_long_answers_are_not_restrained():

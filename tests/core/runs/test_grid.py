@@ -1,8 +1,10 @@
 import csv
+import json
 import statistics
 
 import pytest
 
+import tiny
 from parsp_mm import ParspError
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.studies.grid import plan_runs
@@ -10,10 +12,10 @@ from parsp_mm.studies.grid import plan_runs
 GRID = """
 grid:
   methods:
-    - {name: parsp, label: parsp, sparsity: 0.3, rank: 12, lr: 2e-2}
+    - PARSP
     - {name: lora, lr: 1e-2}
   seeds: [0, 1]
-"""
+""".replace("PARSP", json.dumps(tiny.METHOD | {"label": "parsp"}))
 
 
 def table(folder, name):

@@ -23,13 +23,16 @@ def outcome_of(folder):
 
 @pytest.mark.parametrize("method", ["parsp", "lora"])
 def test_a_run_cut_off_at_any_write_ends_as_an_unbroken_one(parsp, config, tmp_path, monkeypatch, method):
-    """The folder is copied before each file is put in place, which is all that a kill can leave behind."""
+    """The folder is copied before each file is put in place, which is all that a kill can leave behind.
+
+    The moves within a commit are cut in test_undoing.py.
+    """
     settings = ["training={epochs: 2, batch_size: 16}", f"method.name={method}", "tasks.1.validation=sizes.jsonl"]
     options = [word for setting in settings for word in ("--set", setting)]
     cuts, put_in_place = [], Path.replace
 
     def copy_first(partial, path):
-        if path.parent.name not in ("figures", "tables"):
+        if path.parent.name not in ("figures", "tables", "staged") and partial.parent.name != "staged":
             cuts.append(shutil.copytree(tmp_path / "run", tmp_path / f"cut-{len(cuts)}"))
         return put_in_place(partial, path)
 

@@ -2,22 +2,16 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import tiny
 from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.scratch import Scratch
-from parsp_mm.store import folder as folders
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.training.corrections import given_and_wanted, is_in_doubt, overruled, without_contradicted
+from parsp_mm.training.learned import is_in_doubt
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 OLD = Path(__file__).parents[2] / "releases"
@@ -30,73 +24,6 @@ def fingerprints(folder):
 def memory_checksum(folder):
     record = RunFolder.open(folder).record
     return record.files[record.memory]
-
-
-def test_any_history_ends_with_the_weights_of_that_history_run_straight(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("parsp_mm.report.pages.write_run_report", lambda _: None)
-    for name in tiny.WORDS:
-        tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.examples(name, 8))
-    files = st.sampled_from([tmp_path / f"{name}.jsonl" for name in tiny.WORDS])
-
-    def fresh():
-        return Learner.from_pretrained(model_folder, training={"epochs": 1, "undo_depth": 1})
-
-    def apply(learner, step):
-        task, keys = step
-        learner.configure(**keys or {})
-        learner.learn(task) if keys else learner.protect(task)
-
-    class Life(RuleBasedStateMachine):
-        def __init__(self):
-            super().__init__()
-            self.place, self.steps, self.count = TemporaryDirectory(), [], 0
-            fresh().save(self.place.name)
-
-        def change(self, action, is_killed):
-            action(learner := Learner.load(self.place.name))
-            with monkeypatch.context() as patch:
-                if is_killed:
-                    # Every other file is written by then.
-                    patch.setattr(folders, "write_json", lambda *_: 1 / 0)
-                    with pytest.raises(ZeroDivisionError):
-                        learner.save(self.place.name)
-                else:
-                    learner.save(self.place.name)
-            return not is_killed
-
-        @rule(
-            file=files,
-            kind=st.sampled_from(["learn", "correct", "protect"]),
-            size=st.sampled_from([4, 8]),
-            kill=st.booleans(),
-        )
-        def add(self, file, kind, size, kill):
-            self.count += 1
-            keys = {"training": {"batch_size": size}, "method": {"lr": size / 4000}}
-            step = Task(f"t{self.count}", file, corrects=kind == "correct"), None if kind == "protect" else keys
-            self.steps += [step] * self.change(lambda learner: apply(learner, step), kill)
-
-        @precondition(lambda self: any(keys for _, keys in self.steps))
-        @rule(back=st.integers(1, 2), kill=st.booleans())
-        def undo(self, back, kill):
-            learned = [at for at, (_, keys) in enumerate(self.steps) if keys]
-            kept = learned[:-back]
-            if self.change(lambda learner: learner.undo(self.steps[kept[-1]][0].name if kept else "base"), kill):
-                del self.steps[learned[len(kept)] :]
-
-        @invariant()
-        def is_whole(self):
-            assert RunFolder.open(self.place.name).damaged() == []
-
-        def teardown(self):
-            straight = fresh()
-            last = Task("last", tmp_path / "colours.jsonl"), {"training": {"batch_size": 8}, "method": {"lr": 1e-3}}
-            for step in (*self.steps, last):
-                apply(straight, step)
-            apply(lived := Learner.load(self.place.name), last)
-            assert tiny.same_weights(tiny.weights(lived.model), tiny.weights(straight.model))
-
-    run_state_machine_as_test(Life, settings=settings(max_examples=6, stateful_step_count=7))
 
 
 def test_undo_goes_back_bit_for_bit_and_a_run_learns_the_task_again(parsp, finished, run_copy):
@@ -133,14 +60,6 @@ def test_an_old_run_is_corrected_and_undone_or_says_what_it_lacks(name, tmp_path
     with pytest.raises(ParspError, match=r"only the old training rows.*given in memory"):
         learner.undo()
     assert learner.results["tasks"] == ["colours", "animals"]
-
-
-def test_rows_that_a_correction_overrules_are_counted_apart(finished):
-    rules = overruled([("warm", "hot")] * 4 + [("cold", "cold")] * 4 + [("pet", "hot")])
-    correction = replace(RunFolder.open(finished).record.tasks[0], overrules=rules)
-    rows = [{"answer": answer, "prediction": "Hot", "weight": 1} for answer in ("warm", "cold")]
-    assert rules == {"warm": ["hot"]}
-    assert [row["weight"] for row in without_contradicted(rows, [correction])] == [0, 1]
 
 
 def test_a_task_that_contradicts_an_earlier_one_names_the_flag(parsp, run_copy, tmp_path):
@@ -254,10 +173,3 @@ def test_a_changed_tokenizer_is_refused_and_a_changed_template_or_wording_is_not
 )
 def test_a_low_score_is_no_sign_of_failure_where_most_rows_earn_part_of_one(scores, is_doubted):
     assert is_in_doubt([{"score": score, "weight": 1} for score in scores]) == is_doubted
-
-
-def test_a_short_answer_among_long_ones_can_be_overruled_but_does_not_judge_the_task(model_folder):
-    backbone = Learner.from_pretrained(model_folder)._course.backbone
-    task = Task("mixed", [Example("red", "warm"), *(Example(word, "cold " * 20) for word in ("blue", "green"))])
-    assert [wanted for _, wanted in given_and_wanted(backbone, task)] == ["warm"]
-    assert given_and_wanted(backbone, task, least_share=0.5) == []

@@ -195,3 +195,11 @@ def test_a_clip_too_long_for_the_joined_model_is_found_before_the_projector_trai
     done = parsp("run", speech, "--out", tmp_path / "run")
     assert done.status == 2
     assert "other.jsonl, line 1" in done.err and "Joining" not in done.err
+
+
+def test_boxes_are_learned_where_a_looking_head_lies_below_all_that_trains(tmp_path):
+    text = tiny_media.IDEFICS["text_config"] | {"num_hidden_layers": 10}
+    parts = tiny_media.model("idefics3", text_config=text), tiny_media.processor("idefics3")
+    learner = Learner(*parts, adapter="smolvlm-centred", method=tiny.METHOD | {"projection": "damped"})
+    task = tiny_media.media_tasks("image", tmp_path)[1]
+    assert learner.evaluate(task) > learner.learn(task)["other"]

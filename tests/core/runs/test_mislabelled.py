@@ -58,21 +58,26 @@ def noisy_task(folder, **settings):
     return Task("colours", folder / "rows.jsonl", **settings)
 
 
-def test_a_run_skips_them_and_says_which(model_folder, tmp_path, capsys, parsp, no_figures):
-    learner = Learner.from_pretrained(model_folder, training={"epochs": 1})
+def test_on_request_a_run_skips_them_and_says_which(model_folder, tmp_path, capsys, no_figures):
+    learner = Learner.from_pretrained(model_folder, training={"epochs": 1, "skip_mislabelled": True})
     learner.learn(noisy_task(tmp_path))
     assert "17 of 65 rows look mislabelled" in "".join(capsys.readouterr())
     learner.save(tmp_path / "run")
     (task,) = json.loads((tmp_path / "run/run.json").read_text())["tasks"]
     assert task["skipped_rows"] == [f"rows.jsonl, line {at}" for at in (*range(1, 60, 5), *range(61, 66))]
     assert len(task["losses"]) == 48 / 8 and audit_run(tmp_path / "run").failures == []
-    parsp("report", tmp_path / "run")
-    assert "rows.jsonl, line 56" in next(tmp_path.rglob("skipped-rows.csv")).read_text()
+    assert "rows.jsonl, line 56" in next(tmp_path.rglob("doubted-rows.csv")).read_text()
 
 
-@pytest.mark.parametrize(("skips", "corrects"), [(False, False), (True, True)])
-def test_the_key_and_a_correction_keep_every_row(model_folder, tmp_path, skips, corrects):
-    learner = Learner.from_pretrained(model_folder, training={"epochs": 1, "skip_mislabelled": skips})
+@pytest.mark.parametrize(("keys", "corrects", "named"), [({}, False, 17), ({"skip_mislabelled": True}, True, 0)])
+def test_by_default_and_in_a_correction_every_row_is_trained(model_folder, tmp_path, keys, corrects, named):
+    learner = Learner.from_pretrained(model_folder, training={"epochs": 1} | keys)
     learner.learn(noisy_task(tmp_path, corrects=corrects))
     (task,) = learner._course.record.tasks
-    assert (task.skipped_rows, len(task.losses)) == ([], 9)
+    assert (task.skipped_rows, len(task.doubted_rows), len(task.losses)) == ([], named, 9)
+
+
+def test_any_method_skips_them_on_request(model_folder, tmp_path):
+    learner = Learner.from_pretrained(model_folder, method="lora", training={"epochs": 1, "skip_mislabelled": True})
+    learner.learn(noisy_task(tmp_path))
+    assert len(learner._course.record.tasks[0].skipped_rows) == 17

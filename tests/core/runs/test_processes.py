@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 SETTINGS = [
     "training={epochs: 2, batch_size: 1, gradient_accumulation: 31}",
     "tasks.1.validation=sizes.jsonl",
-    "grid.methods=[{label: parsp, sparsity: 0.3, rank: 12, lr: 2e-2}, {label: damped}, lora, full]",
+    "grid.methods=[{label: parsp, projection: hard, sparsity: 0.3, rank: 12, lr: 2e-2}, {label: damped}, lora, full]",
 ]
 OPTIONS = [word for setting in SETTINGS for word in ("--set", setting)]
 LAUNCHED = """
@@ -93,7 +93,8 @@ def distance(one, two, base):
 
 def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task(parsp, config, tmp_path):
     base = tiny.weights(tiny.model(num_hidden_layers=10))
-    methods = "[{label: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, {label: damped}, {label: killed, rank: 4, lr: 5e-3}]"
+    methods = "[{label: hard, projection: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, {label: damped}, "
+    methods += "{label: killed, projection: hard, rank: 4, lr: 5e-3}]"
     settings = [f"model={tiny.save(tmp_path / 'deep', num_hidden_layers=10)}", f"grid.methods={methods}", SETTINGS[1]]
     settings += ["training={epochs: 2, batch_size: 8, gradient_accumulation: 3}", "scoring=minimal"]
     options = [word for setting in (*settings, "zero_shot=false") for word in ("--set", setting)]

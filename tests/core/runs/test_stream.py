@@ -77,17 +77,20 @@ def test_learn_needs_no_old_data_and_gives_the_longer_streams_weights(parsp, con
     assert parsp("learn", moved, "--name", "animals", *files).status == 0
     assert fingerprints(moved) == fingerprints(finished)
     found = results(moved)
-    assert found["matrix"][1] == [None, results(finished)["matrix"][1][1]]
-    assert (found["ap"], found["fp"], found["forget"]) == (results(finished)["ap"], None, None)
+    assert (found["matrix"], found["fp"]) == (results(finished)["matrix"], results(finished)["fp"])
     assert parsp("audit", moved).status == 0
 
 
-def test_an_old_test_file_that_has_changed_is_not_scored(parsp, config, tmp_path):
-    assert parsp("run", config, "--out", tmp_path / "run", "--set", "training.epochs=1").status == 0
+def test_an_old_test_file_that_has_changed_gives_way_to_the_stored_rows(parsp, config, tmp_path):
+    run, learn = tmp_path / "run", ["--train", config.with_name("sizes.jsonl"), "--set", "epochs=1"]
+    assert parsp("run", config, "--out", run, "--set", "training.epochs=1").status == 0
     tiny.write_rows(config.with_name("colours-test.jsonl"), tiny.examples("colours", 3))
-    outcome = parsp("learn", tmp_path / "run", "--name", "sizes", "--train", config.with_name("sizes.jsonl"))
-    assert "colours is not scored" in outcome.err
-    assert [score is None for score in results(tmp_path / "run")["matrix"][2]] == [True, False, True]
+    assert parsp("learn", run, "--name", "sizes", *learn).status == 0
+    before, after = ([row["prompt"] for row in RunFolder.open(run).predictions(at, "colours")] for at in (1, 3))
+    assert before == after
+    shutil.rmtree(run / "predictions")
+    assert "colours is not scored" in parsp("learn", run, "--name", "again", *learn).err
+    assert [score is None for score in results(run)["matrix"][3]] == [True, False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -127,10 +130,10 @@ def test_scoring_only_the_ends_gives_the_same_summaries(parsp, config, tmp_path)
     assert parsp("compare", tmp_path / "all", tmp_path / "minimal", "--out", tmp_path / "both").status == 0
 
 
-def test_the_audit_passes_a_sound_run(parsp, finished):
-    outcome = parsp("audit", finished)
-    assert outcome.status == 0
-    assert "Promises kept: region, null space" in outcome.out
+def test_the_audit_passes_a_sound_run(parsp, finished, finished_hard):
+    usual, hard = parsp("audit", finished), parsp("audit", finished_hard)
+    assert usual.status == hard.status == 0
+    assert "Promises kept: region" in usual.out and "Promises kept: region, null space" in hard.out
 
 
 def inside_the_null_space(tensors, key):
@@ -158,7 +161,10 @@ def without_its_basis(tensors, key):
         (without_its_basis, "no valid basis"),
     ],
 )
-def test_the_audit_fails_an_altered_delta_even_if_its_checksum_is_updated(parsp, run_copy, alter, finding):
+def test_the_audit_fails_an_altered_delta_even_if_its_checksum_is_updated(
+    parsp, finished_hard, tmp_path, alter, finding
+):
+    run_copy = shutil.copytree(finished_hard, tmp_path / "copy")
     name = "tasks/002/update.safetensors"
     tensors = {key: tensor.clone() for key, tensor in load_file(run_copy / name).items()}
     alter(tensors, next(key for key in tensors if "mlp_out" in key).partition("/")[0])
@@ -175,7 +181,17 @@ def test_the_audit_fails_an_altered_delta_even_if_its_checksum_is_updated(parsp,
 
 
 def test_the_audit_says_by_how_much_the_printed_method_breaks_each_promise(parsp, config, tmp_path):
-    assert parsp("run", config, "--out", tmp_path / "run", "--set", "method.name=parsp-paper").status == 0
+    assert (
+        parsp(
+            "run",
+            config,
+            "--out",
+            tmp_path / "run",
+            "--set",
+            "method={name: parsp-paper, sparsity: 0.3, rank: 12, lr: 2e-2}",
+        ).status
+        == 0
+    )
     outcome = parsp("audit", tmp_path / "run")
     assert outcome.status == 1
     assert "of the change's norm" in outcome.out
