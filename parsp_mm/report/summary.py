@@ -39,7 +39,14 @@ def score_table(record: Record) -> Table:
 
 def task_table(record: Record) -> Table:
     """A row for each task, which stays readable when the matrix does not. Empty columns are left out."""
-    columns = ["task", "training rows", "measured by", "test rows when learned", "test rows now", "drift after it"]
+    columns = [
+        "task",
+        "on its training rows",
+        "measured by",
+        "test rows when learned",
+        "test rows now",
+        "drift after it",
+    ]
     rows: list[list[Cell]] = []
     for task in record.tasks:
         sampled = f", on {share:.0%} of them" if (share := task.train_share_scored or 1) < 1 else ""

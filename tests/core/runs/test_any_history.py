@@ -22,7 +22,7 @@ class Killed(BaseException):
 
 
 def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, model_folder, tmp_path, monkeypatch):
-    for module in ("report.pages", "studies.stream"):
+    for module in ("studies.stream", "report.pages"):
         monkeypatch.setattr(f"parsp_mm.{module}.write_run_report", lambda _: None)
     for name in tiny.WORDS:
         tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.examples(name, 8))
