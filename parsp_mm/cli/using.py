@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from parsp_mm.cli.options import After, Device, Format, Metric, Model, Run, TaskKeys, Trust, app, resumable, task_from
-from parsp_mm.console import console, notice
+from parsp_mm.console import console, notice, printable
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require, unknown
 from parsp_mm.registry import metrics
@@ -73,7 +73,8 @@ def ask(
     ((prediction, _),) = answered(course, [example], encoded(course, task, [example]), max_new_tokens)
     if example.request in ("box", "affordance") and prediction.box is None:
         notice("The answer names no place in this model's convention.")
-    print(json.dumps([round(value, 1) for value in prediction.box]) if prediction.box else prediction.text.strip())
+    text = printable(prediction.text.strip()) if sys.stdout.isatty() else prediction.text.strip()
+    print(json.dumps([round(value, 1) for value in prediction.box]) if prediction.box else text)
 
 
 @app.command()
