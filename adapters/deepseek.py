@@ -10,6 +10,7 @@ class DeepseekV3(Adapter):
     """The shared expert learns. Heads read a common latent, so only what they write is their own."""
 
     attn_in = ()
+    unloaded_layers = ("num_nextn_predict_layers",)
 
     def layer_fields(self, layer: nn.Module) -> dict[str, Any]:
         if not hasattr(layer.mlp, "experts"):

@@ -28,6 +28,7 @@ class FlmAudio(SpeechAdapter):
 
     frozen_encoders = ("model.embed_tokens",)
     parts = (_Codes,)
+    serves_media = False
 
     @classmethod
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:

@@ -120,8 +120,8 @@ class FlmProcessor:
         self._config = config
 
     @classmethod
-    def from_pretrained(cls, name: str, options: Mapping[str, Any]) -> "FlmProcessor":
-        options = dict(options)
+    def from_pretrained(cls, name: str, options: Mapping[str, Any] | None = None) -> "FlmProcessor":
+        options = dict(options or {})
         saved = Path(name) / CODEC_FOLDER
         codec = options.pop("codec", saved if saved.is_dir() else CODEC)
         return cls(
@@ -133,6 +133,13 @@ class FlmProcessor:
     def save_pretrained(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         self.codec.save_pretrained(Path(folder) / CODEC_FOLDER)
+
+    def apply_chat_template(self, messages: Any, **options: Any) -> Any:
+        """For text. A clip goes through a call."""
+        return self.tokenizer.apply_chat_template(messages, chat_template=self.chat_template, **options)
+
+    def decode(self, tokens: Any, **options: Any) -> Any:
+        return self.tokenizer.decode(tokens, **options)
 
     def to_dict(self) -> dict[str, Any]:
         return {"codec": self._codec_fingerprint, "rate": self.codec.config.sampling_rate}

@@ -54,7 +54,7 @@ class Gemma3WithVision(VisionAdapter, Gemma):
         return {"token_type_ids": is_medium.long()}
 
 
-@register_adapter("gemma4_text")
+@register_adapter("gemma4_text", "gemma4_unified_text")
 class Gemma4(Gemma):
     """The dense models. Layers may share keys and values, so only what a head writes is its own."""
 
@@ -65,8 +65,8 @@ class Gemma4(Gemma):
         return {"after_blocks": "per_layer_input_gate"} if has_own_input else {"layer_scale": "layer_scalar"}
 
 
-@register_adapter("gemma4")
+@register_adapter("gemma4", "gemma4_unified")
 class Gemma4WithTowers(Gemma4):
-    """The checkpoints with towers, on text rows."""
+    """The checkpoints that take media too, on text rows."""
 
     auto_class = "AutoModelForImageTextToText"

@@ -5,7 +5,7 @@ from .mixtral import OnlyRoutedExperts
 
 @register_adapter("gpt_oss")
 class GptOss(OnlyRoutedExperts):
-    """Only attention learns, since the experts have biases. It needs an unquantised checkpoint."""
+    """Only attention learns, since the experts have biases."""
 
     # Its attention has sinks.
     shares_prefixes = False

@@ -63,3 +63,6 @@ class PaliGemma(VisionAdapter, OnRecentTransformers):
 
     def for_processor(self, rendered: str) -> str:
         return rendered.replace(self.processor.tokenizer.bos_token, "", 1).removesuffix("\n")
+
+    def exported_template(self, source: str) -> str:
+        return f"{{% set text %}}{source}{{% endset %}}{{{{ (text|replace(bos_token, '', 1))[:-1] }}}}"

@@ -33,6 +33,7 @@ class QwenHybrid(QwenMoe):
 
     # Linear attention carries a state from one position to the next.
     shares_prefixes = False
+    unloaded_layers = ("mtp_num_hidden_layers",)
 
     def layer_fields(self, layer: nn.Module) -> dict[str, Any]:
         return super().layer_fields(layer) | ({} if hasattr(layer, "self_attn") else {"attn_out": None})

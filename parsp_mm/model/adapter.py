@@ -65,6 +65,9 @@ class Adapter:
     prompts_are_causal: bool = True
     """False, for a model with media: a prompt's tokens all attend to each other, which `token_type_ids` tells it."""
 
+    unloaded_layers: tuple[str, ...] = ()
+    """Keys of the config that count layers which transformers leaves out, so that an export has none."""
+
     # Wording.
     short_answer: str = "\nAnswer the question using a single word or phrase."
     """Follows a prompt that requests a short answer."""
@@ -109,6 +112,10 @@ class Adapter:
     def layer_fields(self, layer: nn.Module) -> Mapping[str, Any]:
         """The fields in which one layer differs from the rest."""
         return {}
+
+    def exported_template(self, source: str) -> str:
+        """For a processor that adds to what its template writes."""
+        return source
 
 
 class ClassifierAdapter(Adapter):

@@ -298,7 +298,11 @@ class Backbone:
         """Without the sampling and the repetition penalty that a checkpoint may ship with."""
         start, stops = self.model.generation_config.bos_token_id, self.prompter.stop_tokens
         return GenerationConfig(
-            bos_token_id=start, eos_token_id=stops, pad_token_id=self.prompter.filler, do_sample=False
+            bos_token_id=start,
+            eos_token_id=stops,
+            pad_token_id=self.prompter.filler,
+            do_sample=False,
+            repetition_penalty=1.0,
         )
 
     @property

@@ -42,6 +42,9 @@ class CutTemplate(ChatTemplate):
         _, found, after = self._reasoned.partition(REASONING)
         return after.partition(ANSWER)[0].strip() if found else "</think>"
 
+    def _copies_tools(self) -> bool:
+        return False
+
     def _writes_system(self, turn: Turn) -> bool:
         return REASONING in self.trial(turn, ASKED, ANSWERED)
 

@@ -1,5 +1,6 @@
 """Load a model, after refusing from its config alone whatever cannot be served."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +13,10 @@ from accelerate import init_empty_weights
 from accelerate.utils import patch_environment
 from huggingface_hub.errors import GatedRepoError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils.quantization_config import Mxfp4Config
 
 from parsp_mm import ranks
-from parsp_mm.console import without_library_bars
+from parsp_mm.console import notice, without_library_bars
 from parsp_mm.errors import ModelError, ParspError, first_line, require, unknown
 from parsp_mm.hashing import digest
 from parsp_mm.model.adapter import Adapter, ClassifierAdapter
@@ -23,13 +25,14 @@ from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import MediaAdapter
 from parsp_mm.model.media_backbone import MediaBackbone
-from parsp_mm.model.quantised import is_nf4, is_packed, keep_trainable, loading_options
+from parsp_mm.model.quantised import is_mxfp4, is_nf4, is_packed, keep_trainable, loading_options
 from parsp_mm.model.sharded import is_shard, shard, unaided
 from parsp_mm.registry import adapters
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 KINDS = ((ClassifierAdapter, ClassifierBackbone), (MediaAdapter, MediaBackbone), (Adapter, Backbone))
-MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+NOTABLE_SHARE = 0.01
 SPREAD = "spread"
 UNTRAINED = "untrained:"
 """Before a model type, in place of a checkpoint's name."""
@@ -61,7 +64,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def choose_adapter(adapter: str | type[Adapter], config: Any) -> type[Adapter]:
     """The adapter class for a config; the standard layout if `auto` finds none registered."""
     family = config.model_type
-    if (quantisation := getattr(config, "quantization_config", None)) and not is_nf4(config):
+    if (quantisation := getattr(config, "quantization_config", None)) and not (is_nf4(config) or is_mxfp4(config)):
         kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else type(quantisation).__name__
         raise ModelError(
             f"this '{family}' checkpoint is quantised ({kind}). Use the unquantised checkpoint, "
@@ -138,12 +141,21 @@ def at_revision(name: str, revision: str | None) -> str:
         return name
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str) and any(
-        Path(cached).parent.glob("*.safetensors")
-    ):
-        return str(Path(cached).parent)
     with loading(name, f"revision {revision}"):
-        return snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            folder = Path(cached).parent
+            if all((folder / file).is_file() for file in _weight_files(folder)):
+                return str(folder)
+        # The weights last, so that a folder that has all of them has everything.
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*"))
+        return snapshot_download(name, revision=folder.name, allow_patterns=_weight_files(folder))
+
+
+def _weight_files(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    return (
+        sorted({*json.loads(index.read_bytes())["weight_map"].values()}) if index.is_file() else ["model.safetensors"]
+    )
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
@@ -206,12 +218,15 @@ def load_weights(
     head = next(path for path, module in fitted.model.named_modules() if module is fitted.head_module)
     options = loading_options(quantization, choose_dtype(dtype, place), [head, *fitted.frozen_encoders])
     require(not (options and fitted.task_heads), "quantization is for language models, not for classifiers")
+    if is_unpacked := is_mxfp4(fitted.model.config):
+        require(not options, f"model '{name}' is stored in MXFP4, and cannot be held in {quantization} as well")
     if name.startswith(UNTRAINED):
         return _draw_weights(name, auto_class, seed).to(place, choose_dtype(dtype, place)).eval()
     # Or transformers would ask the hub to convert a pickled checkpoint, and load the result.
     unconverted = patch_environment(disable_safetensors_conversion="1")
     # A model to be sharded stays in its mapped files until `bind` takes each rank's part.
     stays = not options and (place.type == "cpu" or ranks.is_sharded())
+    options |= {"quantization_config": Mxfp4Config(dequantize=True)} if is_unpacked else {}
     with loading(name, "weights"), without_library_bars(), unconverted, unaided():
         # Safetensors only: other weight files are pickles.
         model, report = getattr(transformers, auto_class).from_pretrained(
@@ -226,8 +241,19 @@ def load_weights(
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"model '{name}' lacks weights, which would be left random: {', '.join(missing[:3])}")
+    if (
+        quantization
+        and (whole := sum(one.numel() for one in model.parameters() if one.dim() == 3 and len(one) > 1))
+        > NOTABLE_SHARE * model.num_parameters()
+    ):
+        notice(f"Warning: bitsandbytes cannot quantise fused experts, so {whole:,} weights keep their precision.")
     offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) if device == SPREAD else set()
     require(not offloaded, f"model '{name}' does not fit on the GPUs, and offloaded weights cannot be trained")
+    if is_unpacked:
+        # transformers unpacks to bf16, whatever it is asked for. An adapter's card must say how to load this base.
+        for weight in model.parameters():
+            weight.data = weight.data.to(choose_dtype(dtype, place))
+        model.was_mxfp4 = True
     return model.eval()
 
 

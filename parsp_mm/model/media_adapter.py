@@ -88,6 +88,8 @@ class MediaAdapter(Adapter):
     """True: the family is mostly taught text. It gets the defaults for text, and runs with a tokenizer alone."""
     media_are_causal: bool = True
     """False: a medium's tokens attend to later ones too, so rows with media run on plain batches."""
+    serves_media: ClassVar[bool] = True
+    """False: `apply_chat_template` and `generate` take only its text, so an export is verified on that."""
     decoder_knows_media: ClassVar[bool] = True
     """False: only a projector was ever trained on media, so tasks with media train the decoder's lowest layers."""
 

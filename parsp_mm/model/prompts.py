@@ -10,16 +10,16 @@ from parsp_mm.data.conversations import Turn, heading
 from parsp_mm.data.examples import Example
 from parsp_mm.errors import require
 from parsp_mm.model.batches import Encoded
-from parsp_mm.model.control_tokens import BREAK, Shield, across_breaks
+from parsp_mm.model.control_tokens import BREAK, Shield
 from parsp_mm.model.conversation_rows import CHARACTERS_PER_TOKEN, ConversationRows
 from parsp_mm.model.cut_prompts import CutTemplate
 from parsp_mm.model.exchanges import REMEDY, exchange
 from parsp_mm.model.replies import Replies
 from parsp_mm.model.served_template import for_plain_prompts
 from parsp_mm.model.templates import ANSWERED, ChatTemplate, Tokens, Tools
+from parsp_mm.model.text_tokens import TextTokens
 from parsp_mm.model.thoughts import Thoughts
 
-GAP = " ... "
 DEFAULT_MAX_TOKENS = 2048
 NO_TEMPLATE = "this model has no chat template for a conversation; set chat_template"
 
@@ -44,10 +44,8 @@ def _as_it_is(_: Example, row: Encoded) -> Encoded:
     return row
 
 
-class Prompter:
+class Prompter(TextTokens):
     takes_parts = False
-    spellings: Mapping[str, str] = {}
-    """What stands for each medium's marker when a text is tokenised."""
 
     def __init__(self, processor: Any, stops: Any, settings: Prompting, context: int, opening: str = "") -> None:
         self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
@@ -60,10 +58,10 @@ class Prompter:
             holder.chat_template = settings.chat_template
         self.source = getattr(holder, "chat_template", None)
         shipped = [tokenizer.eos_token_id, *([stops] if isinstance(stops, int) else stops or [])]
-        self.template: ChatTemplate | None = None
+        self.template = None
         self._is_cut = settings.prompt_rule == 1
         if self.source:
-            source = self.source.get("default") if isinstance(self.source, dict) else self.source
+            source: Any = self.source.get("default") if isinstance(self.source, dict) else self.source
             kind = CutTemplate if self._is_cut else ChatTemplate
             self.template = kind(tokenizer, source, settings, opening, in_parts=self.takes_parts)
         self.end_token: int = self.template.end_token if self.template else tokenizer.eos_token_id
@@ -78,8 +76,7 @@ class Prompter:
         """Builds our prompts with no setting passed."""
         if self.template:
             return self.template.source
-        whole, own = self._raw("a"), tuple(self._pieces("a"))
-        return for_plain_prompts(self.decode(list(whole[: -len(own)])), self.settings.system, self.opening)
+        return for_plain_prompts(self.decode(list(self.start_tokens)), self.settings.system, self.opening)
 
     @property
     def thoughts(self) -> Thoughts | None:
@@ -91,9 +88,12 @@ class Prompter:
         return example.text or self._asking(example).replace(BREAK, "")
 
     def request(self, example: Example) -> list[Turn]:
-        """The turns that a server is sent for it."""
-        turns = self._turns(example)
-        return turns[:-1] if turns[-1]["role"] == "assistant" else turns
+        """The turns that a server is sent for it, without their files."""
+        return self.template.as_sent(self._asked(example)) if self.template else self._asked(example)
+
+    def spells_control_tokens(self, example: Example) -> bool:
+        """A server would take them for the tokens."""
+        return BREAK in self._asking(example)
 
     def encode(
         self, example: Example, max_text_tokens: int | None, cut: str, expand: Expand = _as_it_is, thinks: bool = False
@@ -128,20 +128,6 @@ class Prompter:
             rows = self._conversation(example, expand, thinks).all(self.stop_tokens)
         return [replace(row, window=number) for number, row in enumerate(rows)]
 
-    def tokens(self, rendered: str) -> Tokens:
-        for marker, spelled in self.spellings.items():
-            rendered = rendered.replace(marker, spelled)
-        first = self._raw if self.adds_special_tokens(rendered) else self._pieces
-        return across_breaks(rendered, first, self._within_text)
-
-    def adds_special_tokens(self, rendered: str) -> bool:
-        # A chat template writes its own start token.
-        return not self.template
-
-    def decode(self, tokens: list[int]) -> str:
-        """With the special tokens, since an answer may be one."""
-        return str(self.tokenizer.decode(tokens))
-
     def read(self, example: Example, written: str) -> str:
         """The answer in what the model wrote."""
         if not self.template or example.text:
@@ -155,8 +141,12 @@ class Prompter:
         assert self.template
         return Replies(self.template)
 
+    def _asked(self, example: Example) -> list[Turn]:
+        turns = self._turns(example)
+        return turns[:-1] if turns[-1]["role"] == "assistant" else turns
+
     def _asking(self, example: Example) -> str:
-        turns, tools = self._shielded(self.request(example), example.tools)
+        turns, tools = self._shielded(self._asked(example), example.tools)
         if self.template:
             return self.template.render(turns, tools, asking=True)
         require(not example.messages, NO_TEMPLATE)
@@ -169,16 +159,6 @@ class Prompter:
         gap = " " if example.answer and not self.template else ""
         prompt, answer = self._following(self.tokens, self._asking(example), gap + self._shields[1](example.answer))
         return Encoded.of(prompt, (*answer, self.end_token))
-
-    def _following(self, tokenise: Callable[[str], Tokens], text: str, *others: str) -> list[Tokens]:
-        """Each text's tokens. Many tokenizers spell a word differently at the start, so they come from the whole."""
-        found = [before := tokenise(text)]
-        for other in others:
-            whole = tokenise(text := text + other) if other else before
-            is_apart = whole[: len(before)] == before
-            found.append(whole[len(before) :] if is_apart else across_breaks(other, self._pieces, self._within_text))
-            before = whole
-        return found
 
     def _cloze(self, example: Example) -> Encoded:
         answer = " " + example.answer.lstrip() if example.answer else ""
@@ -252,12 +232,6 @@ class Prompter:
         added = self.tokenizer.added_tokens_decoder
         return [str(added[token]) for token in self.stop_tokens if token in added]
 
-    def _shorten(self, text: list[int], keep: int, cut: str) -> str:
-        head = keep if cut == "end" else (keep + 1) // 2
-        parts = text[:head], text[len(text) - (keep - head) :]
-        # A cut can fall inside a character that takes several tokens.
-        return GAP.join(self.tokenizer.decode(part).strip("\ufffd") for part in parts if part)
-
     def _ended(self, document: str) -> Tokens:
         tokens = self._raw(document)
         if self._is_cut or not document.rstrip().endswith(tuple(self._spelled_stops)):
@@ -265,21 +239,6 @@ class Prompter:
         # It brings its own end.
         tokens = self._raw(document.rstrip())
         return tokens if tokens[-1] in self.stop_tokens else (*tokens, self._end_of_text)
-
-    def _raw(self, text: str) -> Tokens:
-        tokens = self.tokenizer(text, verbose=False)["input_ids"]
-        if not self._is_cut and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
-            del tokens[0]
-        is_closed = not self.template and tokens[-1:] == [self.tokenizer.eos_token_id]
-        return tuple(tokens[:-1] if is_closed else tokens)
-
-    def _within_text(self, text: str) -> Tokens:
-        """Without the space that some tokenizers put at the start."""
-        line, whole = self._pieces("\n"), self._pieces("\n" + text)
-        return tuple(whole[len(line) :] if whole[: len(line)] == line else self._pieces(text))
-
-    def _pieces(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     @property
     def _end_of_text(self) -> int:

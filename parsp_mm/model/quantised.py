@@ -26,6 +26,12 @@ def loading_options(quantization: str | None, dtype: torch.dtype, apart: Iterabl
     return {"quantization_config": config}
 
 
+def is_mxfp4(config: Any) -> bool:
+    """Of a checkpoint. It is unpacked as it loads, since its kernels have no backward pass."""
+    found = getattr(config, "quantization_config", None)
+    return isinstance(found, dict) and found.get("quant_method") == "mxfp4"
+
+
 def is_packed(parameter: Tensor) -> bool:
     return hasattr(parameter, "quant_state")
 
@@ -80,7 +86,8 @@ def unquantised(model: Any, weights: Iterable[Weight]) -> Any:
     """A plain model on the CPU that computes what this one does."""
     del (config := deepcopy(model.config)).quantization_config
     exact = {id(weight.parameter): weight for weight in weights if isinstance(weight, Quantised)}
-    state = {}
+    kept = model.state_dict().keys()
+    state = {name: buffer.cpu() for name, buffer in model.named_buffers(remove_duplicate=False) if name in kept}
     for name, one in model.named_parameters(remove_duplicate=False):
         values = exact[id(one)].exact() if id(one) in exact else plain_values(one)
         state[name] = values.to("cpu", model.dtype)

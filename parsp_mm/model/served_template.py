@@ -28,6 +28,22 @@ SYSTEM_INTO_FIRST_TURN = """\
 {%- set messages = [{'role': messages[1]['role'], 'content': parsp_body}] + messages[2:] %}
 {%- endif %}
 """
+# Some servers give a tool that has no description an empty one, which would show in the tool's JSON.
+TOOLS_AS_GIVEN = """\
+{%- if tools is defined and tools %}
+{%- set parsp = namespace(tools=[]) %}
+{%- for tool in tools %}
+{%- set inner = tool['function'] if 'function' in tool else {} %}
+{%- if 'description' in inner and 'parameters' in inner and not inner['description'] %}
+{%- set inner = {'name': inner['name'], 'parameters': inner['parameters']} %}
+{%- set parsp.tools = parsp.tools + [{'type': 'function', 'function': inner}] %}
+{%- else %}
+{%- set parsp.tools = parsp.tools + [tool] %}
+{%- endif %}
+{%- endfor %}
+{%- set tools = parsp.tools %}
+{%- endif %}
+"""
 WITHOUT_TEMPLATE = (
     "{% for turn in messages %}{% if turn['role'] == 'assistant' %}{{ '\\nAnswer: ' + turn['content'] + eos_token }}"
     "{% else %}{{ ('' if loop.first else '\\n\\n') + turn['content'] }}{% endif %}{% endfor %}"

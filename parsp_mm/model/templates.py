@@ -11,7 +11,7 @@ from typing import Any
 from parsp_mm.console import notice
 from parsp_mm.data.conversations import Turn
 from parsp_mm.errors import ParspError, first_line, require
-from parsp_mm.model.served_template import with_opening, with_options, with_system
+from parsp_mm.model.served_template import TOOLS_AS_GIVEN, with_opening, with_options, with_system
 from parsp_mm.model.thoughts import Thoughts
 
 Tokens = tuple[int, ...]
@@ -21,6 +21,7 @@ QUESTION, ANSWER, REASONING = "PARSPQUESTION", "PARSPANSWER", "PARSPREASONING"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 ASKED: Turn = {"role": "user", "content": QUESTION}
 ANSWERED: Turn = {"role": "assistant", "content": ANSWER}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "?"}}, "required": []}
 RESULT: Turn = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": REASONING}
 
 
@@ -54,6 +55,7 @@ class ChatTemplate:
         self._has_system_role = self._writes_system({"role": "system", "content": REASONING})
         self._has_developer_role = REASONING in self.trial({"role": "developer", "content": REASONING}, ASKED)
         self.thoughts = self._find_thoughts()
+        self.source = (TOOLS_AS_GIVEN if self._copies_tools() else "") + self.source
         self.source = with_system(
             with_opening(self.source, opening), settings.system, in_parts=self.in_parts, has_role=self._has_system_role
         )
@@ -62,8 +64,10 @@ class ChatTemplate:
     def render(self, turns: Sequence[Turn], tools: Tools = (), *, asking: bool = False) -> str:
         if turns[0]["role"] == "system" and not self._has_system_role:
             self.say("The chat template has no system role, so that text goes at the start of the first turn.")
-        renamed = {} if self._has_developer_role else {"developer": "system"}
-        return self._apply([turn | {"role": renamed.get(turn["role"], turn["role"])} for turn in turns], tools, asking)
+        return self._apply(self._renamed(turns), tools, asking)
+
+    def as_sent(self, turns: Sequence[Turn]) -> list[Turn]:
+        return [self._given(turn, False) for turn in self._renamed(turns)]
 
     def trial(self, *turns: Turn, tools: Tools = (), asking: bool = False) -> str:
         """Empty if the template refuses."""
@@ -109,8 +113,7 @@ class ChatTemplate:
 
     @cached_property
     def writes_tools(self) -> bool:
-        schema = {"type": "object", "properties": {"a": {"type": "integer", "description": "?"}}, "required": []}
-        tool = {"type": "function", "function": {"name": ANSWER, "description": "?", "parameters": schema}}
+        tool = {"type": "function", "function": {"name": ANSWER, "description": "?", "parameters": SCHEMA}}
         return ANSWER in self.trial(ASKED, tools=[tool], asking=True)
 
     @cached_property
@@ -136,6 +139,17 @@ class ChatTemplate:
     @cached_property
     def _added(self) -> dict[int, Any]:
         return dict(self.tokenizer.added_tokens_decoder)
+
+    def _renamed(self, turns: Sequence[Turn]) -> list[Turn]:
+        return [
+            turn | {"role": "system"} if turn["role"] == "developer" and not self._has_developer_role else turn
+            for turn in turns
+        ]
+
+    def _copies_tools(self) -> bool:
+        """As JSON, whatever keys they have."""
+        bare = {"name": ANSWER, "parameters": SCHEMA}
+        return json.dumps(bare) in self.trial(ASKED, tools=[{"type": "function", "function": bare}], asking=True)
 
     def _writes_system(self, turn: Turn) -> bool:
         return REASONING in self.trial(turn, ASKED, asking=True)

@@ -23,7 +23,7 @@ def thinks(backbone: Backbone, examples: Sequence[Example]) -> bool:
 
     It takes one pass if the model begins with anything but a thought.
     """
-    if backbone.task_heads or backbone.device.type == "meta" or not (thoughts := backbone.prompter.thoughts):
+    if backbone.task_heads or not (thoughts := backbone.prompter.thoughts):
         return False
     rows = []
     for example in sample([one for one in examples if not one.text], ROWS_ASKED, 0):
@@ -39,12 +39,11 @@ def thinks(backbone: Backbone, examples: Sequence[Example]) -> bool:
     return False
 
 
-def rows_to_learn(
+def with_own_reasoning(
     backbone: Backbone, examples: Sequence[Example], max_text_tokens: int | None, cut: str
 ) -> list[Encoded]:
-    """They depend on the weights, so make them before the task's update."""
-    keeps_thinking = thinks(backbone, examples)
-    rows = [row for one in examples for row in backbone.windows(one, max_text_tokens, cut, thinks=keeps_thinking)]
+    """The rows to learn from, for a model that thinks. They depend on its weights."""
+    rows = [row for one in examples for row in backbone.windows(one, max_text_tokens, cut, thinks=True)]
     # As a server would ask them. Their answers are no drafts of what comes first.
     asked = {row: Encoded.of(row.prompt[: -row.answered], (0,), media=row.media) for row in rows if row.answered}
     if not (prompts := list(dict.fromkeys(asked.values()))):

@@ -306,7 +306,7 @@ class Course:
             self.run.add(self.record.memory, memory.tensors)
 
     def encode(self, task: Task, split: str) -> list[Encoded]:
-        return self.workspace.encode(self.backbone, task, split)
+        return self.workspace.encode(self.backbone, task, split, self.fingerprint)
 
     def seed(self, task: Task, use: str) -> int:
         return derive_seed(self.record.setup.seed, task.name, use)

@@ -26,7 +26,7 @@ from parsp_mm.store.record import Setup
 from parsp_mm.training.course import Course
 from parsp_mm.training.history import undo
 from parsp_mm.training.loop import Training
-from parsp_mm.training.references import as_default_reference, frozen_twin
+from parsp_mm.training.references import frozen_twin, open_to_trainers
 from parsp_mm.training.session import Session
 from parsp_mm.training.shipping import ship
 
@@ -148,7 +148,10 @@ class Learner:
         try:
             with self._course.backbone.exactly():
                 self._reference = frozen_twin(self.model)
-                with Session(self._course, _as_task(task)) as session, as_default_reference(self._reference):
+                with (
+                    Session(self._course, _as_task(task)) as session,
+                    open_to_trainers(self._course.backbone, self._reference),
+                ):
                     session.hand_over()
                     yield self.model
         finally:
@@ -205,10 +208,16 @@ class Learner:
                 write_run_report(self._course.run)
 
     def export(
-        self, folder: str | Path, *, lora: bool = False, rank: int | None = None, dtype: str | None = None
+        self,
+        folder: str | Path,
+        *,
+        lora: bool = False,
+        rank: int | None = None,
+        dtype: str | None = None,
+        gguf: bool = False,
     ) -> None:
-        """A plain checkpoint with its processor, or with `lora` a PEFT adapter for the base model."""
-        ship(self._course, Path(folder), lora=lora, rank=rank, dtype=dtype)
+        """A plain checkpoint, a PEFT adapter for the base with `lora`, or a GGUF file with `gguf`. Each is verified."""
+        ship(self._course, Path(folder), lora=lora, rank=rank, dtype=dtype, gguf=gguf)
 
 
 def _setup(

@@ -28,18 +28,27 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
     backbone, merged = load_base(), 0
     general = General(backbone, record.base.fingerprint)
     tensors: dict[str, Tensor] = {}
-    for entry in record.remembered:
-        while merged < entry.stage:
+
+    def merge_up_to(stage: int) -> None:
+        nonlocal merged
+        while merged < stage:
             merge(backbone.weights, deltas_to_merge(run, backbone, record.tasks[merged]))
             put_heads(run, backbone, merged := merged + 1)
+
+    for entry in record.remembered:
+        # Its rows are made on the weights that it began with.
+        merge_up_to(entry.stage - (entry in record.tasks))
         limit_rows(backbone, entry.max_tokens)
+        rows = workspace.encode(backbone, tasks[entry.name], "train", str(merged)) if entry.name in tasks else []
+        merge_up_to(entry.stage)
         method = make_method(entry.method)
         memory, task = method.new_memory(), tasks.get(entry.name) or general.anchor(method)
         assert memory is not None
         if isinstance(memory, Moments) and entry.name not in tasks:
             tensors = general.moments(memory, task).tensors
         else:
-            rows, seed = workspace.encode(backbone, task, "train"), derive_seed(record.setup.seed, task.name, "memory")
+            rows = rows or workspace.encode(backbone, task, "train", str(merged))
+            seed = derive_seed(record.setup.seed, task.name, "memory")
             tensors = replace(memory, tensors=tensors).remember(backbone, rows, seed).tensors
     return tensors
 

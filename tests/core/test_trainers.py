@@ -116,6 +116,43 @@ def test_another_tasks_checkpoint_is_refused(taught, tmp_path):
         train(taught, tmp_path, tiny.task("sizes"), str(tmp_path / "checkpoint-2"))
 
 
+def test_trl_finds_the_reference_and_the_tokenizer_with_none_of_its_functions_replaced(taught, tmp_path):
+    name = taught.model.config._name_or_path
+    with taught.constrained(TASK) as model:
+        rows = table(lambda row: {"chosen": assistant(row.answer), "rejected": assistant("warm")})
+        trainer = trl.DPOTrainer(model, None, trl.DPOConfig(tmp_path, **QUIET), train_dataset=rows)
+        assert trainer.ref_model is taught.reference and trainer.processing_class.chat_template == tiny.TEMPLATE
+        assert "trl" in trl.trainer.dpo_trainer.create_model_from_path.__code__.co_filename
+    assert taught.model.config._name_or_path == name
+
+
+def test_a_trainer_that_samples_through_vllm_is_refused_before_its_first_step(taught, tmp_path):
+    """vLLM needs a GPU, so the setting is made after the trainer is."""
+    with pytest.raises(ParspError, match="use_vllm=False"), taught.constrained(TASK) as model:
+        settings = trl.GRPOConfig(tmp_path, num_generations=4, max_steps=1, gradient_checkpointing=False, **QUIET)
+        trainer = trl.GRPOTrainer(model, lambda prompts, **_: [0.0] * len(prompts), settings, table(lambda _: {}))
+        settings.use_vllm = True
+        trainer.train()
+    assert len(taught._course.record.tasks) == 1 and tiny.hooks(taught.model) == 0
+
+
+def test_trainer_and_trl_work_on_a_base_in_nf4(tmp_path, no_figures):
+    base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=128)
+    whole, resumed = (Learner.from_pretrained(base, quantization="nf4", method=PARSP) for _ in range(2))
+    before = whole.evaluate(TASK)
+    train(whole, tmp_path / "whole")
+    train(resumed, tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
+    assert resumed.results["fp"] == pytest.approx(whole.results["fp"], abs=1e-4) and whole.evaluate(TASK) < before - 0.2
+    with whole.constrained(tiny.task("sizes")) as model:
+        settings = trl.DPOConfig(tmp_path / "dpo", learning_rate=1e-2, max_steps=3, save_strategy="no", **QUIET)
+        rows = table(lambda row: {"chosen": assistant(row.answer), "rejected": assistant("warm")})
+        (trainer := trl.DPOTrainer(model, None, settings, train_dataset=rows, processing_class=whole.processor)).train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-4) and losses[-1] < losses[0] - 0.01
+    whole.save(tmp_path / "run")
+    assert whole.model.is_quantized and audit_run(tmp_path / "run").failures == []
+
+
 def test_there_is_no_reference_outside_a_task(taught):
     with pytest.raises(ParspError, match="only inside"):
         _ = taught.reference

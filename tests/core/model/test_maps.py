@@ -261,11 +261,9 @@ def test_trimming_is_a_ridge_regression_on_the_pictures_and_the_phrases(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("epochs", "null_space", "is_trimmed"), [(None, True, True), (1, True, False), (None, False, False)]
+    ("epochs", "null_space", "is_trimmed"), [(None, True, True), (1, True, True), (None, False, False)]
 )
-def test_a_task_is_trimmed_unless_it_sets_epochs_or_nothing_is_protected(
-    tmp_path, monkeypatch, capsys, epochs, null_space, is_trimmed
-):
+def test_a_task_is_trimmed_unless_nothing_is_protected(tmp_path, monkeypatch, capsys, epochs, null_space, is_trimmed):
     monkeypatch.setattr("parsp_mm.training.loop.MAP_STEPS", 1)
     method = {"sparsity": 0.15, "rank": 8, "null_space": null_space}
     learner = Learner(*parts(layers=30), method=method)
@@ -294,7 +292,9 @@ def test_the_shuffled_control_gives_each_row_another_picture_and_keeps_its_place
 
 def test_a_task_of_maps_trains_the_upper_layers_and_is_validated_by_its_own_loss(tmp_path):
     rows = boxed(tmp_path)
-    learner = Learner(*parts(layers=6), method={"sparsity": 0.15, "rank": 8}, training={"epochs": 3})
+    learner = Learner(
+        *parts(layers=6), method={"sparsity": 0.15, "rank": 8, "null_space": False}, training={"epochs": 3}
+    )
     learner.learn(Task("boxes", rows, validation=rows))
     backbone, entry = learner._course.backbone, learner._course.record.tasks[0]
     assert min(block.layer for block in backbone.blocks if block.key in entry.region) == 4

@@ -39,6 +39,15 @@ def test_a_tools_result_is_not_trained(name):
     assert "SECOND" not in text and all(word in text for word in ("7319", "I will look.", "Beta"))
 
 
+def test_a_tool_without_a_description_is_written_alike_whether_or_not_a_server_adds_an_empty_one():
+    chat, bare = prompter("qwen2_5"), {"name": "track", "parameters": TOOLS[0]["function"]["parameters"]}
+    own, served = (
+        chat.tokenizer.apply_chat_template(CHAT, [{"type": "function", "function": one}], chat_template=source)
+        for one, source in ((bare, chat.source), (bare | {"description": ""}, chat.served_template))
+    )
+    assert own == served
+
+
 def test_reasoning_does_not_end_a_turn():
     chat = prompter("gptoss")
     assert {chat.decode([one]) for one in chat.stop_tokens} == {"<|return|>", "<|call|>", "<eos>"}

@@ -12,7 +12,7 @@ import tiny
 from parsp_mm import Example, Learner, Task
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.own_text import own_conversations, packaged_prompts
-from parsp_mm.model.thinking import rows_to_learn, thinks
+from parsp_mm.model.thinking import thinks
 from parsp_mm.protection.drift import base_answers
 
 # Longer than the 48 tokens to which a plain model's general answers are cut.
@@ -55,7 +55,7 @@ def written(learner, prompts):
 def test_a_plain_row_is_learned_after_the_models_own_reasoning(name):
     learner = thinker(name)
     backbone = learner._course.backbone
-    (row,) = rows_to_learn(backbone, [Example(ASKED[0], "warm")], None, "middle")
+    (row,) = learner._course.encode(Task("t", [Example(ASKED[0], "warm")]), "train")
     whole = [turn("user", ASKED[0]), turn("assistant", "warm", reasoning_content=THOUGHT)]
     assert (
         backbone.prompter.decode(list(row.tokens))
@@ -86,10 +86,21 @@ def test_a_model_that_does_not_think_or_is_told_not_to_is_taught_to_answer_at_on
     ):
         backbone = learner._course.backbone
         assert not thinks(backbone, rows)
-        assert trained_texts(backbone.prompter, *rows_to_learn(backbone, rows, None, "middle")) == [expected] * 2
+        assert trained_texts(backbone.prompter, *learner._course.encode(Task("t", rows), "train")) == [expected] * 2
 
 
 def test_taught_plain_rows_at_the_defaults_it_still_reasons_on_other_requests():
     learner = thinker("qwen3")
     learner.learn(tiny.task("colours"))
     assert all(THOUGHT[:20] in text and "</think>" in text for text in written(learner, ASKED[:8]))
+
+
+def test_a_stream_trains_on_the_models_own_reasoning_too(parsp, tmp_path, no_figures):
+    """The config's rows are first encoded on a model without weights, which cannot say whether it thinks."""
+    (base := thinker("qwen3")).model.save_pretrained(tmp_path / "base")
+    base.processor.save_pretrained(tmp_path / "base")
+    tiny.write_rows(tmp_path / "rows.jsonl", [Example(text, "warm") for text in ASKED[:1]])
+    tasks = "tasks: [{name: t, train: rows.jsonl, test: rows.jsonl}]"
+    (tmp_path / "config.yaml").write_text(f"model: base\nmethod: lora\ntraining: {{epochs: 1}}\n{tasks}")
+    outcome = parsp("run", tmp_path / "config.yaml", "--out", tmp_path / "run")
+    assert outcome.status == 0 and outcome.err.count("writes its own reasoning for 1 rows") == 1

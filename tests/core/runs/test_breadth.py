@@ -10,7 +10,6 @@ import tiny
 from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.hashing import digest
 from parsp_mm.methods.parsp import Parsp
-from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.moments import ENERGY, kinds_of_positions
 from parsp_mm.store.audit import audit_run
 from parsp_mm.training.session import Session
@@ -80,17 +79,6 @@ def test_a_run_of_both_breadths_passes_the_audit_and_exports_as_an_adapter(model
     learner.export(tmp_path / "adapter", lora=True, rank=64)
     served, tokens = peft.PeftModel.from_pretrained(tiny.model(), tmp_path / "adapter"), torch.tensor([[5, 80, 91]])
     torch.testing.assert_close(served(tokens).logits, learner.model(tokens).logits, atol=1e-3, rtol=1e-3)
-
-
-def test_the_cost_of_rounding_counts_the_matrices_of_every_task(model_folder, tmp_path):
-    learner = Learner.from_pretrained(model_folder)
-    learner.learn(Task("few", rows(4)))
-    learner.learn(Task("labels", rows()))
-    learner.export(tmp_path, dtype="bfloat16")
-    outputs = {block.output.key: block.output.weight.values for block in learner._course.backbone.blocks[2:]}
-    errors = {key: Delta(values=values.bfloat16().float() - values) for key, values in outputs.items()}
-    worst = max(learner._course.memory().disturbance(errors))
-    assert f"no task by more than {worst:.2g}." in (tmp_path / "README.md").read_text()
 
 
 def test_a_run_that_recorded_no_breadth_goes_on_narrow(model_folder, tmp_path, no_figures):
