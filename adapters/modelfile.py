@@ -67,7 +67,7 @@ def _tool_parts(
     listed = heading.split(_text(json.dumps(DECLARED)))
     if len(listed) != 5 or len(around) != 8 or not around[1].startswith(to_assistant):
         return None
-    each = _each("$tool := .Tools", "{{ $tool }}", listed[1])
+    each = _each("$tool := .Tools", "{{ json $tool }}", listed[1])
     before_name, (to_arguments, _, between), (_, _, after) = (
         around[1].removeprefix(to_assistant),
         *(text.partition(json.dumps(ARGUMENTS)) for text in around[2:4]),

@@ -1,36 +1,46 @@
 """Whether a run scores through llama-server's chat endpoint as it did itself, at 16 bits and at 4.
 
-It needs llama.cpp's programs on PATH, and its converter as `parsp export --gguf` does.
+`python -m benchmarks.serving [DIALOGUES]` needs llama.cpp's programs on PATH, and its converter as `--gguf` does.
 """
 
 import json
 import shutil
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from types import NoneType
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 
 from parsp_mm import Example, Learner, Prediction, Task, registry
-from parsp_mm.adapters.llama_cpp import WEIGHTS, find_converter
-from parsp_mm.data.conversations import Turn, answer_of, checked_turns
+from parsp_mm.data.conversations import Turn, answer_of, calls_of, checked_turns
 from parsp_mm.errors import ParspError, require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.templates import changed_call
 
-from .harness import Figures, Results, clinc, data
+from .harness import Figures, Results, clinc, data, show
 
 MODEL = "ibm-granite/granite-4.0-350m"
-FOUR_BITS = "Q4_K_M"
+WEIGHTS, FOUR_BITS = "model.gguf", "Q4_K_M"
 LIMIT = 160
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    NoneType: "null",
+}
 # Written for this benchmark, and model-labelled: a request, and the call that answers it.
 UNTAUGHT: list[tuple[str, str, dict[str, Any]]] = [
     ("What is the weather in Oslo?", "get_weather", {"city": "Oslo"}),
@@ -48,10 +58,12 @@ UNTAUGHT: list[tuple[str, str, dict[str, Any]]] = [
 
 def through_llama_server(dialogues: int = 48) -> Results:
     """It trains on that many dialogues and tests on half as many. The other tasks shrink with it, from 48 down."""
-    find_converter()
+    registry.converters.get("gguf")()
     for program in ("llama-server", "llama-quantize"):
         require(bool(shutil.which(program)), f"this benchmark needs llama.cpp's {program} on PATH")
-    train, test = (data(f"text/taskmaster/{split}.jsonl") for split in ("train", "test"))
+    train, test = (Task(split, data(f"text/taskmaster/{split}.jsonl")).rows("train") for split in ("train", "test"))
+    tools = _typed_tools(train)
+    train, test = ([replace(row, tools=tools) for row in rows] for rows in (train, test))
     limits: Figures = {"max_train_rows": dialogues, "max_test_rows": max(1, dialogues // 2), "max_new_tokens": LIMIT}
     tasks = [Task("coffee orders", train, test, metric="tool-calls", **limits)]
     for task in map(clinc, (1, 2)):
@@ -73,15 +85,29 @@ def through_llama_server(dialogues: int = 48) -> Results:
                 yield {"model": kind, **_served_scores(address, learner._course.backbone, [*tasks, untaught])}
 
 
+def _typed_tools(rows: Sequence[Example]) -> list[Figures]:
+    """The dialogues' tools give no types, and llama-server's grammar would make an object of every argument."""
+    kinds: dict[str, dict[str, set[str]]] = {tool["function"]["name"]: {} for tool in rows[0].tools}
+    for call in (call for row in rows for turn in row.messages for call in calls_of(turn)):
+        for key, value in call["arguments"].items():
+            kinds[call["name"]].setdefault(key, set()).add(JSON_TYPES[type(value)])
+    return [_tool(name, {key: sorted(some) for key, some in own.items()}) for name, own in kinds.items()]
+
+
+def _tool(name: str, kinds: Mapping[str, Sequence[str]]) -> Figures:
+    properties = {key: {"type": some[0] if len(some) == 1 else some} for key, some in kinds.items()}
+    function = {
+        "name": name,
+        "description": name.replace("_", " "),
+        "parameters": {"type": "object", "properties": properties},
+    }
+    return {"type": "function", "function": function}
+
+
 def _untaught_calls(count: int) -> Task:
     tools, rows = {}, []
     for _, name, arguments in UNTAUGHT:
-        kinds = {key: {"type": "integer" if isinstance(value, int) else "string"} for key, value in arguments.items()}
-        schema = {"type": "object", "properties": kinds, "required": list(kinds)}
-        tools[name] = {
-            "type": "function",
-            "function": {"name": name, "description": name.replace("_", " "), "parameters": schema},
-        }
+        tools[name] = _tool(name, {key: [JSON_TYPES[type(value)]] for key, value in arguments.items()})
     for request, name, arguments in UNTAUGHT[:count]:
         call = {"role": "assistant", "content": "", "tool_calls": [{"name": name, "arguments": arguments}]}
         rows.append(Example(messages=[{"role": "user", "content": request}, call], tools=list(tools.values())))
@@ -143,3 +169,8 @@ def _is_ready(address: str) -> bool:
     with suppress(OSError):
         return bool(_post(f"{address}/health")["status"] == "ok")
     return False
+
+
+if __name__ == "__main__":
+    for figures in through_llama_server(*map(int, sys.argv[1:])):
+        show("serving", figures)

@@ -61,7 +61,7 @@ def _spell_as(published: Path, folder: Path) -> None:
                 config[key] = value
 
     def meaning() -> dict[str, Any]:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+        return dict(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())
 
     path = folder / "config.json"
     saved, meant = path.read_bytes(), meaning()

@@ -98,6 +98,10 @@ class _Shipment:
             self._say(
                 "Its base is no model of the hub, so say where that is when you load it, as the card's code does."
             )
+        self._say(
+            "peft and `pipeline` take the base's generation config, which may sample or run on. "
+            "Pass `generation_config=GenerationConfig.from_pretrained(ADAPTER)`."
+        )
         self.card.usage = [("python", recipe.snippet())]
 
         def save(folder: Path) -> None:
@@ -143,6 +147,9 @@ class _Shipment:
             self._say(
                 "This holds the language model. For its towers, give a checkpoint to the converter with --mmproj."
             )
+        tools = [tool.get("function", tool) for row in self.samples for tool in row.tools]
+        if any({} in (tool.get("parameters") or {}).get("properties", {}).values() for tool in tools):
+            self._say("Some tools' arguments have no type, and a server's grammar may force those to be objects.")
         # The converter is to be the only one that rounds.
         is_exact = backbone.is_quantised or not self._needs_converting(backbone.dtype_name)
 

@@ -73,6 +73,21 @@ def test_the_default_adapter_is_exact_however_large_and_a_cut_one_says_what_it_c
     assert len({file.stat().st_mode for file in (tmp_path / "exact").iterdir()}) == 1
 
 
+def test_under_pipeline_an_adapter_stops_given_what_the_export_says_to_pass(
+    model_folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    learner = Learner.from_pretrained(model_folder, method=LORA["method"], training={"epochs": 25})
+    learner.learn(tiny.task("colours"))
+    learner.export("adapter", lora=True)
+    assert "generation_config=GenerationConfig.from_pretrained" in capsys.readouterr().err
+    settings, row = transformers.GenerationConfig.from_pretrained("adapter"), tiny.examples("colours", 1)[0]
+    (served,) = transformers.pipeline("text-generation", "adapter")(
+        [turn("user", row.prompt)], generation_config=settings
+    )
+    assert served["generated_text"][-1]["content"] == learner.ask(row.prompt) == row.answer
+
+
 def test_a_cut_adapter_leaves_the_model_alone(taught, tmp_path):
     before = tiny.weights(taught.model)
     taught.export(tmp_path, lora=True, rank=1)
