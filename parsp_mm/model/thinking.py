@@ -61,7 +61,8 @@ def with_own_reasoning(
 
 def _begun(backbone: Backbone, rows: Sequence[Encoded], room: int) -> list[Decoded]:
     """Any reasoning, and the first tokens of the answer."""
-    with backbone.evaluating():
+    # A user may encode rows while weights train in fp32.
+    with backbone.evaluating(), backbone.mixing_types():
         return with_reasoning(backbone, rows, decode_greedily(backbone, rows, 1), 1, room) if rows else []
 
 

@@ -80,6 +80,8 @@ class Session:
         self.scratch = course.workspace.work.within(
             course.fingerprint, course.record.setup, course.record.remembered, self._description
         )
+        # Rows may hold the model's own reasoning, so all are made before the update is on it.
+        self._kept_rows = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
         self._correction = self._asked() if task.corrects and not self.backbone.task_heads else []
         count = course.method.frozen_layers(self.backbone)
@@ -120,7 +122,7 @@ class Session:
         settings = Training(**course.record.setup.training)
         self.lr = task.lr or method.learning_rate(self.backbone)
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
-        old = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
+        old = self._kept_rows
         margin = method.label_margin(corrects=task.corrects)
         trainer = TaskTrainer(
             name=task.name,
