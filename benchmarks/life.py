@@ -81,7 +81,7 @@ def corrections(count: int = 10, *, method: str = "parsp") -> Results:
     tasks, changes = _plan(count)
     lines = next(data("text/self_instruct").glob("*.jsonl")).read_text().splitlines()
     requests = [Example(row["instruction"]) for row in map(json.loads, lines) if not row["instances"][0]["input"]]
-    learner = Learner.from_pretrained(MODEL, method=method, dtype=DTYPE, training={"round_each_task": method == "lora"})
+    learner = Learner.from_pretrained(MODEL, method=method, dtype=DTYPE)
     backbone = learner._course.backbone
     answers = base_answers(backbone, [row for row, _ in fitting(backbone, sample(requests, REQUESTS, 0))])
     for task in tasks[:-1]:

@@ -107,7 +107,7 @@ def selection(rows: int = 256) -> Results:
 def evaluation(rows: int = 96) -> Results:
     """After a short training, as in a stream: an untrained model's answers run on."""
     learner = Learner.from_pretrained(
-        MODEL, method={"null_space": False, "calibration_rows": 16}, training={"epochs": 1}
+        MODEL, method={"projection": "hard", "null_space": False, "calibration_rows": 16}, training={"epochs": 1}
     )
     learner.learn(replace(task := dbpedia(128, rows), test=None))
     backbone = learner._course.backbone
