@@ -126,6 +126,8 @@ joiners = Registry("encoder")
 """By an encoder's model type. Gives the joined model with a live projector, and what readies that for some features."""
 converters = Registry("converter")
 """By a file format. Making one fails if it lacks a tool. It has `usage` for the card, and `convert`."""
+objectives = Registry("objective")
+"""What a kind of row adds to its training."""
 studies = Registry("study", "studies")
 """From a config's name, `--set` and a folder to a report's sections and the config's notes."""
 

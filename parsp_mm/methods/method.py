@@ -14,6 +14,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.updates import Backward, Update
 from parsp_mm.registry import methods
 from parsp_mm.scratch import Scratch
@@ -26,6 +27,18 @@ NULL_SPACE = "null space"
 DISTURBANCE = "bounded disturbance"
 
 Optimiser = Literal["adamw", "sgd"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """What a method asks of our own loop."""
+
+    least_steps: int = 0
+    """Unless the epochs are set."""
+    targets_per_step: int | None = None
+    """Unless the batch size is set."""
+    margin: float = 0.0
+    """The lead, in nats, that each token of a short answer is trained to have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +60,11 @@ class Lesson:
     """Whether the rows overrule what is remembered."""
     sentences: Sequence[Encoded] = ()
     """Of the documents among the rows, which will be trained on their own too."""
-    is_guided: bool = False
-    """Whether some heads will be taught where to look."""
-    is_prose: bool = False
-    """Whether the rows are documents, or have long answers."""
+    chosen_objective: Objective | None = None
+
+    @property
+    def objective(self) -> Objective:
+        return self.chosen_objective or Objective(self.adapter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,20 +119,9 @@ class Method(ABC):
         """With every default that depends on the model written out, as a run records it."""
         return replace(self, lr=self.learning_rate(backbone))
 
-    def frozen_layers(self, backbone: Backbone) -> int:
-        """How many of the lowest layers it neither reads nor changes."""
-        return 0
-
-    def judging_layer(self, backbone: Backbone) -> int:
-        """The layer whose input shows wrong labels, or 0 to look for them only on request."""
-        return self.frozen_layers(backbone)
-
     @property
-    def least_steps(self) -> int:
-        return 0
-
-    def label_margin(self, *, corrects: bool) -> float:
-        return 0.0
+    def schedule(self) -> Schedule:
+        return Schedule()
 
     @property
     def writes_own_anchor(self) -> bool:

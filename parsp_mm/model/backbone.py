@@ -1,8 +1,8 @@
 """A model bound to its adapter: its blocks and weights, and the way from an example to its logits."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from parsp_mm.model.batches import Batch, Encoded, padded_batch, plan_passes, pl
 from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.encoders import encoder_blocks
 from parsp_mm.model.fingerprints import fingerprint
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
@@ -50,7 +51,7 @@ class Backbone:
         self._of_decoder: Adapter = family(adapter.model, adapter.processor) if family else adapter
         self.shares_prefixes: bool = self.__getattr__("shares_prefixes")
         self.shared_tree: TokenTree | None = None
-        self.shortcut: Callable[[Batch], AbstractContextManager[object]] = nullcontext
+        self.kept_prompts: KeptPrompts | None = None
         self.prompting = Prompting(**prompting)
         self.dtype: torch.dtype = self.model.dtype
         self._is_exact = False
@@ -141,10 +142,6 @@ class Backbone:
         """Add the rows' media to the inputs of their tokens, which lie at these flat places."""
         return inputs
 
-    @property
-    def is_for_text(self) -> bool:
-        return not self.task_heads
-
     def media_probes(self) -> list[Example]:
         """Rows with media, for the check."""
         return []
@@ -164,14 +161,17 @@ class Backbone:
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
         """The model's inputs for these rows. Run the forward and the backward pass inside."""
         if not plain and self.can_share(max(row.length for row in rows), rows):
-            tree = self.shared_tree or TokenTree(self.device)
-            inputs, places = tree.grow([row.inputs for row in rows], [row.length - row.predicting[0] for row in rows])
+            if self.kept_prompts and self.kept_prompts.holds(rows):
+                inputs, places = self.kept_prompts.answers(rows)
+            else:
+                tree, fresh = self.shared_tree or TokenTree(self.device), [r.length - r.predicting[0] for r in rows]
+                inputs, places = tree.grow([row.inputs for row in rows], fresh)
             batch = Batch(rows, self.embed(inputs, rows, places), places)
-            with self.computing(), tree_attention(self.config), self.shortcut(batch):
+            with self.computing(), tree_attention(self.config):
                 yield batch
         else:
             batch = padded_batch(rows, self.prompter.filler, self.device)
-            with self.computing(), self.shortcut(batch):
+            with self.computing():
                 yield replace(batch, inputs=self.embed(batch.inputs, rows, batch.positions))
 
     @contextmanager
@@ -255,6 +255,15 @@ class Backbone:
             yield
         finally:
             self.shared_tree = None
+
+    @contextmanager
+    def keeping(self, prompts: KeptPrompts | None) -> Iterator[None]:
+        """Inside, a batch of rows whose prompts are kept computes only their answers."""
+        usual, self.kept_prompts = self.kept_prompts, prompts
+        try:
+            yield
+        finally:
+            self.kept_prompts = usual
 
     def set_training(self, mode: bool) -> None:
         self.decoder_module.train(mode)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, takewhile
 from typing import Any
@@ -24,6 +24,8 @@ class Medium:
     path: str
     key: str
     """Of its content."""
+    features: dict[str, Tensor] | None = field(default=None, compare=False)
+    """Of one that is made up, and has no file."""
 
     @property
     def symbol(self) -> int:

@@ -11,7 +11,7 @@ from parsp_mm.model.batches import Batch, Encoded, sent
 
 LOGITS_AT_ONCE = 2**25
 
-Objective = Callable[[Backbone, Batch], Tensor]
+Loss = Callable[[Backbone, Batch], Tensor]
 """A batch's loss, summed over its targets."""
 
 
@@ -56,10 +56,21 @@ def answer_losses(backbone: Backbone, rows: Sequence[Encoded]) -> list[float]:
 
 
 @torch.no_grad()
-def summed_loss(backbone: Backbone, rows: Sequence[Encoded], objective: Objective | None = None) -> float:
+def answered(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:
+    """For each row, whether greedy decoding gives its targets."""
+    found = torch.zeros(len(rows), dtype=torch.bool)
+    for group in backbone.passes(rows):
+        with backbone.batch([rows[index] for index in group]) as batch:
+            hits = backbone.logits(batch.inputs, batch.answer_positions).argmax(dim=1).cpu() == batch.targets
+        found[group] = torch.stack([own.all() for own in hits.split([len(row.targets) for row in batch.rows])])
+    return found
+
+
+@torch.no_grad()
+def summed_loss(backbone: Backbone, rows: Sequence[Encoded], loss: Loss | None = None) -> float:
     """By default the cross-entropy."""
     total = 0.0
     for group in backbone.passes(rows):
         with backbone.batch([rows[index] for index in group]) as batch:
-            total += float(objective(backbone, batch) if objective else target_losses(backbone, batch).sum())
+            total += float(loss(backbone, batch) if loss else target_losses(backbone, batch).sum())
     return total

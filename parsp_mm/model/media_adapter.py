@@ -85,7 +85,7 @@ class MediaAdapter(Adapter):
     processor_defaults: ClassVar[Mapping[str, Any]] = {}
     """Options that a config's `processor` can override."""
     is_text_first: ClassVar[bool] = False
-    """True: the family is mostly taught text. It gets the defaults for text, and runs with a tokenizer alone."""
+    """True: the family is mostly taught text. It runs with a tokenizer alone."""
     media_are_causal: bool = True
     """False: a medium's tokens attend to later ones too, so rows with media run on plain batches."""
     serves_media: ClassVar[bool] = True

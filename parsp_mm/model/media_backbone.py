@@ -45,10 +45,6 @@ class MediaBackbone(Backbone):
         has_processor = hasattr(self.processor, "tokenizer") and self._template
         return {part.kind: part(self.adapter) for part in self.parts if has_processor or not self.is_text_first}
 
-    @property
-    def is_for_text(self) -> bool:
-        return bool(self.is_text_first)
-
     def can_share(self, length: int, rows: Sequence[Encoded] = ()) -> bool:
         return super().can_share(length) and (self.media_are_causal or not any(row.media for row in rows))
 
@@ -109,7 +105,9 @@ class MediaBackbone(Backbone):
     def features(self) -> Callable[[Medium], Features]:
         """Those of one pass stay in memory, since decoding asks for them at every token."""
         encode = torch.no_grad()(self._run_encoder)
-        return lru_cache(ROWS_PER_PASS)(lambda one: cached_features(self._key(one), lambda: encode(one)))
+        return lru_cache(ROWS_PER_PASS)(
+            lambda one: one.features or cached_features(self._key(one), lambda: encode(one))
+        )
 
     def _features_of(self, spans: Sequence[tuple[Span, Tensor]]) -> dict[Medium, Features]:
         """Encoders that learn are never cached. Of a medium that an earlier pass took in, only positions are needed."""

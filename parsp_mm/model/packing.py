@@ -40,7 +40,7 @@ class TokenTree:
     past: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
     """Give a dict to keep keys and values, so that the tree can grow over several passes."""
     _children: dict[tuple[int, int], int] = field(default_factory=dict)
-    _size: int = 0
+    size: int = 0
 
     def grow(
         self, sequences: Sequence[Sequence[int]], fresh: Sequence[int] = ()
@@ -50,7 +50,7 @@ class TokenTree:
         Tokens of earlier passes have negative places. A sequence's last token, or its last `fresh` ones, are always
         part of this pass.
         """
-        start = self._size
+        start = self.size
         tokens: list[int] = []
         depths: list[int] = []
         paths, firsts = [], []
@@ -65,7 +65,7 @@ class TokenTree:
                 path.append(node := child)
             paths.append(torch.tensor(path))
             firsts.append(len(sequence) - (len(tokens) - before))
-        self._size += len(tokens)
+        self.size += len(tokens)
         inputs = {
             "input_ids": sent(torch.tensor([tokens]), self.device),
             "position_ids": sent(torch.tensor([depths]), self.device),

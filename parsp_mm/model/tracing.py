@@ -1,15 +1,16 @@
 """Read a model's activations, and what each unit writes to the residual stream."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch
+from parsp_mm.model.batches import Batch, Encoded
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.lens import Norm
 
@@ -94,3 +95,25 @@ def unit_writes(block: Block, found: Trace, device: torch.device) -> Writes:
         activations = activations * norm.inverse_rms(found.inputs[block.post_norm].to(device))
         directions = norm.centre(directions) * norm.gain
     return Writes(found.inputs[block.residual].to(device), activations, directions)
+
+
+class _Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def states_entering(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> dict[Encoded, Tensor]:
+    """Each row's [positions, width] on the CPU, from one pass that ends there."""
+    found: dict[Encoded, Tensor] = {}
+
+    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        flat = args[0].flatten(0, -2).cpu()
+        found.update({row: flat[places] for row, places in zip(rows, batch.positions, strict=True)})
+        # A sharded model must finish the pass that it began.
+        if not ranks.is_sharded():
+            raise _Reached
+
+    module = backbone.layouts[layer].layer
+    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), suppress(_Reached):
+        backbone.logits(batch.inputs, batch.answer_positions)
+    return found

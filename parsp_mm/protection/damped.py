@@ -1,165 +1,148 @@
 """The damped update: no direction is forbidden, and each costs what earlier tasks have put into it."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from parsp_mm.console import notice
 from parsp_mm.model.blocks import Slice
-from parsp_mm.protection.deltas import Delta, scaled
+from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer
-from parsp_mm.protection.moments import Directions, Moments
-from parsp_mm.protection.sensitivity import GAIN, Steering
-from parsp_mm.protection.updates import ConstrainedUpdate, summed
+from parsp_mm.protection.tiles import Moment, tiled
+from parsp_mm.protection.updates import ConstrainedUpdate, seeded, summed
 
 MOMENTUM = 0.8
-# A direction learns as fast as its gain, up to about this.
-GAIN_CAP = 10.0
-# Of the change's effect on the task's own answers. The rest is noise. The last hundredth still holds rare labels.
-KEPT_EFFECT = 0.999
-PRICE_STEP, PRICES = 0.05, 4000
-PRICE_SHARES = (1, 1 / 2, 1 / 4, 0)
-SAFE_LEAD = 8.0
+WITHIN_ROUNDING = 0.999
+# The energy that all directions have between them for what no sample has shown, as a share of the task's own.
+RIDGE = 0.05
+EVEN = 1.0
+
+
+@dataclass(frozen=True)
+class Directions:
+    vectors: Tensor
+    """[rank, columns]. Along each, the old inputs and the new ones have an energy of 1 between them."""
+    old_shares: Tensor
+    writing: Tensor
+    """[tiles, side, side]: the inverse root of the gradients' moment, which makes what answers feel most dear."""
+
+    @classmethod
+    def find(cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int) -> Self:
+        """Where the new inputs are strongest against the old ones: generalised eigenvectors."""
+        width, new = new.shape[1], new.to(old.tiles.device)
+        root = old.root(RIDGE * float(new.square().sum()) / width).float()
+        whitened = torch.linalg.solve_triangular(root, tiled(new.T), upper=False).flatten(0, 1)[:width]
+        with seeded(seed, new.device):
+            left, values, _ = torch.svd_lowrank(whitened, min(rank + 8, *whitened.shape), niter=1)
+        shares = 1 / (1 + values[:rank].square())
+        vectors = torch.linalg.solve_triangular(root.mT, tiled(left[:, :rank] * shares.sqrt()), upper=True)
+        return cls(vectors.flatten(0, 1)[:width].T.contiguous().cpu(), shares.cpu(), _inverse_root(felt))
+
+
+def _inverse_root(moments: Sequence[Moment]) -> Tensor:
+    """Of their mean at an energy of 1, plus as much again that all directions share."""
+    tiles = torch.stack([one.tiles / one.energy for one in moments if one.energy] or [moments[0].tiles]).mean(dim=0)
+    root = Moment(tiles).root(EVEN / (len(tiles) * tiles.shape[1])).float()
+    identity = torch.eye(tiles.shape[1], device=root.device)
+    inverse: Tensor = torch.linalg.solve_triangular(root.mT, identity, upper=True)
+    return inverse.cpu()
 
 
 class DampedLayer(ConstrainedLayer):
-    """`delta = P B V`. Only `B` trains. The rest makes a step along any of it disturb the old tasks about alike."""
+    """`delta = P B V`, where only `B` trains. A step of one length along any of it changes the answers about alike."""
 
     vectors: Tensor
     old_shares: Tensor
-    held: Tensor
-    held_shares: Tensor
-    start_left: Tensor
-    read: Tensor
-    """The vectors, and then those of the fixed part."""
+    writing: Tensor
+    sketched: Tensor
+    """[rank, earlier steps, sketches]"""
 
-    def __init__(
-        self, part: Slice, directions: Directions, scale: float, unit: float, steering: Steering | None = None
-    ) -> None:
-        """An entry of `free` counts as `unit` lengths of the residual stream."""
-        super().__init__(part, (part.matrix.rows, len(directions.gains)))
-        self._unit, old_shares = unit, 1 / (1 + directions.gains / GAIN_CAP)
-        self._effects = (directions.gains * old_shares).sqrt()
-        self.register_buffer("old_shares", old_shares, persistent=False)
-        vectors = directions.vectors * old_shares.sqrt()[:, None] * scale * unit
-        self.register_buffer("vectors", vectors * (GAIN if steering else 1), persistent=False)
-        steering = steering or Steering(torch.zeros(0, part.matrix.rows), torch.zeros(0))
-        self.register_buffer("held", steering.held, persistent=False)
-        self.register_buffer("held_shares", steering.shares[:, None], persistent=False)
-        self.start_from(torch.zeros(part.matrix.rows, 0), self.vectors.new_zeros(0, self.vectors.shape[1]))
+    def __init__(self, part: Slice, directions: Directions, sketch: Tensor | None, unit: float) -> None:
+        """An entry of `free` counts as `unit` nats."""
+        super().__init__(part, (part.shape[0], len(directions.old_shares)))
+        # They are stored in 16 bits, so they are trained as they will be stored.
+        scales = directions.vectors.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+        self._rounded = (directions.vectors / scales).half().float()
+        self._scales = scales.T * unit
+        vectors = self._rounded * self._scales.T
+        sketched = torch.zeros(len(vectors), 0, 1) if sketch is None else torch.tensordot(vectors, sketch, 1)
+        buffers = {"vectors": vectors, "old_shares": directions.old_shares * unit**2, "sketched": sketched}
+        buffers["writing"] = directions.writing
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
 
-    def start_from(self, left: Tensor, values: Tensor) -> None:
-        """A fixed part of the change, which training adds to."""
-        self.register_buffer("start_left", left.to(self.free.device), persistent=False)
-        self.register_buffer("read", torch.cat([self.vectors, values.to(self.vectors.device)]), persistent=False)
-
-    def steered(self, written: Tensor) -> Tensor:
-        """`P` times these columns."""
-        return written - self.held.T @ (self.held_shares * (self.held @ written))
+    @property
+    def written(self) -> Tensor:
+        if self.part.axis == 0:
+            # Of some rows alone, no such root is known.
+            return self.free * math.sqrt(self.part.matrix.rows)
+        return (self.writing @ tiled(self.free)).flatten(0, 1)[: len(self.free)]
 
     def added(self, inputs: Tensor) -> Tensor:
         # In fp32: the vectors cancel what tasks have in common, which is most of an input.
         with torch.autocast(self.free.device.type, enabled=False):
-            written = torch.cat([self.steered(self.free), self.start_left], dim=1)
-            return (inputs.float() @ self.read.T @ written.T).to(inputs.dtype)
+            return (inputs.float() @ self.vectors.T @ self.written.T).to(inputs.dtype)
 
     def cost(self) -> Tensor:
         """The squared change on all that is remembered."""
-        return (self.free.square() * self.old_shares).sum() * self._unit**2
+        return (self.free.square() * self.old_shares).sum()
 
     def slope(self) -> Tensor:
         """Of the cost."""
-        return 2 * self.free.detach() * self.old_shares * self._unit**2
+        return 2 * self.free.detach() * self.old_shares
+
+    def moved(self) -> Tensor:
+        """The squared change on each earlier step."""
+        written = self.written
+        return (torch.tensordot(written.T @ written, self.sketched, 1) * self.sketched).sum(dim=(0, 2))
 
     def delta(self) -> Delta:
-        free, vectors = self.free.detach().cpu(), self.vectors.cpu()
-        if not free.isfinite().all():
-            return Delta(left=free, values=vectors, columns=self.part.index)
-        left, values, _ = torch.linalg.svd(free * self._effects, full_matrices=False)
-        effects = values.square()
-        left = left[:, : int((effects.cumsum(0) < KEPT_EFFECT * effects.sum()).sum()) + 1].contiguous()
-        return Delta(
-            left=torch.cat([self.steered(left.to(self.free.device)), self.start_left], dim=1).cpu(),
-            values=torch.cat([left.T @ free @ vectors, self.read[len(vectors) :].cpu()]),
-            columns=self.part.index,
-        )
+        left = (self.written.detach().cpu() * self._scales).half().float()
+        return Delta(left=left, values=self._rounded, rows=self.part.index if self.part.axis == 0 else None)
 
 
 class DampedUpdate(ConstrainedUpdate):
     layers: Sequence[DampedLayer]
 
-    def __init__(
-        self, layers: Sequence[DampedLayer], memory: Moments, stiffness: float, limit: float, allowance: float
-    ) -> None:
+    def __init__(self, layers: Sequence[DampedLayer], price: float, bound: float) -> None:
         super().__init__(layers)
-        self._memory, self._stiffness, self._limit, self._allowance = memory, stiffness, limit, allowance
-
-    def start_from(self, deltas: Mapping[str, Delta]) -> None:
-        for layer in self.layers:
-            if (delta := deltas.get(layer.key)) and delta.left is not None:
-                layer.start_from(delta.left, delta.values)
-
-    @torch.no_grad()
-    def restrain(self, leads: Callable[[], Tensor]) -> None:
-        """Shrink the directions that old inputs use most, until general answers are disturbed within the allowance.
-
-        What goes is mostly rows learned by heart, which does nothing for new rows and much harm to other text.
-        It stops short of bringing an answered training row's lead below the safe one.
-        """
-        if self._allowance == math.inf:
-            return
-        pairs = [
-            (layer.old_shares.cpu(), (written.T @ written).cpu() * (read @ read.T))
-            for layer in self.layers
-            for written in [layer.steered(layer.free)]
-            for read in [layer.vectors.cpu() @ self._memory.general_inputs(layer.part.matrix.source)]
-        ]
-
-        def fits(price: float) -> bool:
-            squares = (kept @ products @ kept for shares, products in pairs for kept in [1 / (1 + price * shares)])
-            return bool(summed(squares).sqrt() <= self._allowance)
-
-        price = PRICE_STEP * bisect_left(range(PRICES), True, key=lambda step: fits(PRICE_STEP * step))
-        if not price:
-            return
-        reached, trained = leads(), [layer.free.clone() for layer in self.layers]
-        for share in PRICE_SHARES:
-            for layer, free in zip(self.layers, trained, strict=True):
-                layer.free.copy_(free / (1 + share * price * layer.old_shares))
-            if not share or (leads() >= reached.clamp(max=SAFE_LEAD))[reached > 0].all():
-                break
+        self._price, self._bound = price, bound
 
     def penalty(self) -> Tensor:
-        return self._stiffness * summed(layer.cost() for layer in self.layers)
+        return self._price * summed(layer.cost() for layer in self.layers)
 
     def penalise_gradients(self, undo: ExitStack) -> None:
         def penalised(layer: DampedLayer, gradient: Tensor) -> Tensor:
-            return gradient + self._stiffness * layer.slope()
+            return gradient + self._price * layer.slope()
 
         for layer in self.layers:
             undo.enter_context(layer.free.register_hook(partial(penalised, layer)))
 
     def optimiser(self, parameters: Sequence[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        return EvenSteps(parameters, {"lr": lr})
+        return EvenSteps(parameters, lr, self.keep_within_bound)
 
-    def deltas(self) -> dict[str, Delta]:
-        """Whatever trained them, they are scaled down to the limit."""
-        deltas = super().deltas()
-        if (worst := max(self._memory.disturbance(deltas), default=0.0)) <= self._limit:
-            return deltas
-        share = self._limit / worst
-        notice(f"  The update would disturb an earlier task by {worst:.3f}, so it is cut to {share:.0%} of its size.")
-        return scaled(deltas, share)
+    @torch.no_grad()
+    def keep_within_bound(self) -> None:
+        """After each of our own steps, so that nothing that training has reached is cut afterwards."""
+        device = self.layers[0].free.device
+        moved = torch.stack([layer.moved().to(device) for layer in self.layers]).sum(dim=0)
+        if len(moved) and self._bound < math.inf:
+            share = (WITHIN_ROUNDING * self._bound / moved.max().sqrt()).clamp(max=1)
+            for layer in self.layers:
+                layer.free.mul_(share.to(layer.free.device))
 
 
 class EvenSteps(torch.optim.Optimizer):
     """Momentum on gradients of one length. Adam would move as far along a useless direction as along a useful one."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], lr: float, after_step: Callable[[], None]) -> None:
+        super().__init__(parameters, {"lr": lr})
+        self._after_step = after_step
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -171,4 +154,5 @@ class EvenSteps(torch.optim.Optimizer):
             state = self.state[one]
             state["step"] = state.get("step", torch.zeros(())) + 1
             state["mean"] = state.get("mean", torch.zeros_like(one)).lerp(gradient / norm.to(one.device), 1 - MOMENTUM)
-            one.sub_(state["mean"] * (length / (1 - MOMENTUM ** float(state["step"]))))
+            one.sub_(state["mean"], alpha=length / (1 - MOMENTUM ** float(state["step"])))
+        self._after_step()

@@ -71,14 +71,18 @@ def scaled(deltas: Mapping[str, Delta], share: float) -> dict[str, Delta]:
 
 def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
     parts = {f"{key}/{part.name}": getattr(delta, part.name) for key, delta in deltas.items() for part in fields(Delta)}
-    return {name: tensor for name, tensor in parts.items() if tensor is not None}
+    return {name: _shortest(tensor) for name, tensor in parts.items() if tensor is not None}
+
+
+def _shortest(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.is_floating_point() and torch.equal(tensor.half().to(tensor), tensor) else tensor
 
 
 def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Delta]:
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         key, _, part = name.rpartition("/")
-        parts[key][part] = tensor
+        parts[key][part] = tensor.float() if tensor.is_floating_point() else tensor
     try:
         return {key: Delta(**found) for key, found in parts.items()}
     except TypeError as error:

@@ -1,7 +1,7 @@
 """What every form of memory has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
+from parsp_mm.protection.deltas import Delta
 
 # Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
 NOISE = 1e-6
+POSITIONS_PER_FOLD = 4096
 
 
 def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
@@ -51,8 +53,25 @@ class Memory(ABC):
         """Add a task to every candidate matrix, since a later task may choose any of them."""
 
     @abstractmethod
-    def stored_bytes(self, widths: Collection[int]) -> int:
-        """At most, for inputs of these widths."""
+    def stored_bytes(self, backbone: Backbone) -> int:
+        """At most."""
+
+    def traced_bytes(self, backbone: Backbone) -> int:
+        """About how many it holds while it remembers."""
+        widths = {matrix.source: matrix.columns for matrix in backbone.matrices}.values()
+        return 4 * min(self.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(widths)
+
+    def as_general(self) -> Self:
+        """For rows that stand for all that the base model can do."""
+        return self
+
+    def corrected(self, backbone: Backbone, seed: int) -> Self:
+        """Without what a correction has just overruled."""
+        return self
+
+    def disturbance(self, deltas: Mapping[str, Delta]) -> list[float]:
+        """For each step that is remembered, how far the deltas move its answers, if this memory can tell."""
+        return []
 
     @property
     def sources(self) -> list[str]:

@@ -21,8 +21,8 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, plan_passes
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.model.tracing import Trace
+from parsp_mm.protection.memory import POSITIONS_PER_FOLD
 
-POSITIONS_PER_FOLD = 4096
 ROWS_PER_GRADIENT = 8
 
 

@@ -1,6 +1,6 @@
 """The memory of the gradient-projection family: per input, directions cut by a threshold, each with a strength."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
@@ -132,7 +132,8 @@ class Spans(Memory):
             tensors |= {f"{source}.{name}": tensor.float().cpu().contiguous() for name, tensor in state.items()}
         return self._with_shares(tensors)
 
-    def stored_bytes(self, widths: Collection[int]) -> int:
+    def stored_bytes(self, backbone: Backbone) -> int:
+        widths = [matrix.columns for matrix in by_source(backbone.matrices).values()]
         return sum(4 * 3 * width**2 for width in widths)
 
     def state(self, source: str) -> State:

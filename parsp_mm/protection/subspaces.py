@@ -1,7 +1,7 @@
 """PaRSP's memory: per input, the uncentred covariance of old tasks or a bounded factor of it."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -85,7 +85,8 @@ class Subspaces(Memory):
         if backbone.encoder_blocks:
             yield encoder_inputs(backbone, rows, self.positions, seed)
 
-    def stored_bytes(self, widths: Collection[int]) -> int:
+    def stored_bytes(self, backbone: Backbone) -> int:
+        widths = [matrix.columns for matrix in by_source(backbone.matrices).values()]
         stored = sum(4 * width * (2 * width if self.form == "dense" else self.keep) for width in widths)
         return max(stored, self.budget if self.coverage else 0)
 

@@ -14,6 +14,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Slice
 from parsp_mm.model.checkpointing import is_checkpointing, set_checkpointing
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.weights import Weight
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer, project_off
@@ -27,6 +28,10 @@ class Update(ABC):
     """Attached, it alone is trainable. Detached, the model is as it was; the learner then merges the deltas."""
 
     region: Region | None = None
+    made_up: Sequence[Encoded] = ()
+    """Rows that our own loop trains beside the task's."""
+    kept_prompts: KeptPrompts | None = None
+    """Those that the update leaves so nearly alone that our own loop need not compute them again."""
 
     @abstractmethod
     def attach(self, undo: ExitStack) -> list[nn.Parameter]:
@@ -48,8 +53,8 @@ class Update(ABC):
         """As the method's, for a rule that needs the update. None: the method's is used."""
         return None
 
-    def restrain(self, leads: Callable[[], Tensor]) -> None:  # noqa: B027
-        """After our own loop: give up what is not worth its side effects, short of losing a training row."""
+    def keep_within_bound(self) -> None:  # noqa: B027
+        """After a trainer that knows nothing of the method's promises."""
 
     def penalty(self) -> Tensor | float:
         """Added to each step's loss."""

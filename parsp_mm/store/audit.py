@@ -8,7 +8,6 @@ from parsp_mm.console import progress
 from parsp_mm.errors import ParspError
 from parsp_mm.methods.method import DISTURBANCE, NULL_SPACE, REGION, Method, make_method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share
 from parsp_mm.protection.region import region_size
 from parsp_mm.section import Table
@@ -49,7 +48,7 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
     audit = Audit(method.promises, Table("audit", [name for name in COLUMNS if name not in _without(method)], []))
     audit.failures += [] if run.is_as_written else [f"{MANIFEST} was edited or damaged"]
     memory = method.new_memory()
-    if isinstance(memory, Moments) and run.record.memory and run.is_intact(run.record.memory):
+    if memory and run.record.memory and run.is_intact(run.record.memory):
         memory = replace(memory, tensors=run.tensors(run.record.memory))
     audit.failures += [f"{name} is missing or was changed" for name in run.damaged(predictions=True)]
     backbone = load_base(run, model, device, trust_code)
@@ -66,7 +65,7 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
             break
         rebuilt = backbone.fingerprint() == task.fingerprint
         earlier = [entry.name for entry in run.record.remembered if entry.stage < stage]
-        moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if isinstance(memory, Moments) else {}
+        moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if memory else {}
         cells = dict(zip(COLUMNS, _row(backbone, task, measured, rebuilt, moved), strict=True))
         audit.table.rows.append([cells[name] for name in audit.table.columns])
         _hold_to_null_space_or_bound(audit, task, measured, moved)

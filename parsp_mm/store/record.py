@@ -125,8 +125,6 @@ class Learned(Entry):
     environment: dict[str, str]
     train_rows: int | None = None
     drift: float | None = None
-    drift_is_incidental: bool = False
-    """Whether a later task may take back what this one did to general answers."""
     train_score: float | None = None
     train_metric: str | None = None
     train_share_scored: float | None = None

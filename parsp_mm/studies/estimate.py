@@ -8,16 +8,14 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import ROWS_PER_PASS, Encoded
 from parsp_mm.model.loading import choose_device, choose_dtype
 from parsp_mm.model.losses import LOGITS_AT_ONCE
-from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS, REQUESTS, packaged_prompts
+from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS
 from parsp_mm.model.packing import TokenTree
+from parsp_mm.model.prompt_passes import MOST_BYTES, kept_bytes
 from parsp_mm.protection import drift
-from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import ENERGY, Moments, offered_columns
-from parsp_mm.protection.sensitivity import POSITIONS_PER_PASS
-from parsp_mm.protection.sources import POSITIONS_PER_FOLD
+from parsp_mm.protection.observing import POSITIONS_PER_PASS
 from parsp_mm.section import Cell
 from parsp_mm.studies.config import Config
-from parsp_mm.training.frozen_layers import MOST_BYTES
+from parsp_mm.training.loop import BATCH_SIZE
 from parsp_mm.training.workspace import Workspace
 
 COLUMNS = ("run", "weights", "training", "passes", "subspaces", "on the device", "on the host", "in all (GiB)")
@@ -46,62 +44,43 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
         for split in ("train", "test")
     ]
     hidden, layers = skeleton.head_module.in_features, len(skeleton.layouts) or 1
-    # A matrix that trains keeps its input too. The damped projection keeps only a few directions of it.
-    inputs = 0 if isinstance(memory, Moments) else 1
-    saved = sum((1 + inputs) * hidden + (SAVED[b.kind] + inputs) * b.output.columns for b in skeleton.blocks) / layers
-    trained_layers = layers - method.frozen_layers(skeleton)
-    kept = trained_layers * hidden + saved if config.training["gradient_checkpointing"] else trained_layers * saved
+    # A matrix that trains keeps its input too.
+    saved = sum(2 * hidden + (SAVED[b.kind] + 1) * b.output.columns for b in skeleton.blocks) / layers
+    kept = layers * hidden + saved if config.training["gradient_checkpointing"] else layers * saved
     cached = 0 if skeleton.task_heads else 2 * layers * hidden * skeleton.kv_heads / skeleton.heads
 
     def needs(positions: int, targets: int, per_position: float) -> float:
         logits = 3 * FLOAT * min(LOGITS_AT_ONCE, skeleton.head_module.out_features * targets)
         return float(positions * per_position * size + logits)
 
-    generator, batch_size = random.Random(0), config.training["batch_size"]
+    generator, batch_size = random.Random(0), config.training["batch_size"] or BATCH_SIZE
     batches = [generator.sample(rows, min(len(rows), batch_size)) for rows in tasks * SAMPLED_BATCHES]
     copies = method.trained_weights(skeleton) * COPIES * FLOAT
     activations = max(needs(*_sizes(skeleton, rows), kept) for rows in batches)
-    if isinstance(memory, Moments) and memory.holds_outputs:
-        # Its backward pass is never checkpointed. Each block has a probe, and the probe's gradient.
-        probes = 2 * sum(block.output.rows for block in memory.blocks(skeleton))
-        activations = max(activations, needs(POSITIONS_PER_PASS, POSITIONS_PER_PASS, trained_layers * saved + probes))
+    prompts = 0
+    if method.schedule.targets_per_step:
+        # Its own backward passes are never checkpointed, and it trains on answers beside their prompts' keys.
+        prompts = max(size for rows in tasks for size in (0, kept_bytes(skeleton, rows)) if size <= MOST_BYTES)
+        probes = 2 * sum(block.output.rows for block in skeleton.blocks)
+        activations = max(activations, needs(POSITIONS_PER_PASS, POSITIONS_PER_PASS, layers * saved + probes))
     sizes = [_sizes(skeleton, [rows[at] for at in group]) for rows in others for group in skeleton.passes(rows)]
     if not skeleton.task_heads:
         sizes.append((drift.ROWS_PER_PASS * drift.ANSWER_TOKENS,) * 2)
     writes_anchor = method.writes_own_anchor and method.protects_anchors
     if writes_anchor:
         sizes.append((ROWS_PER_PASS * ANCHOR_TOKENS, 1))
-    most = max(sum(row.length for row in rows) for rows in tasks)
-    stored, traced = _remembering(skeleton, memory, tasks, most, writes_anchor=writes_anchor)
-    frozen_states = min(MOST_BYTES, most * hidden * size) * (trained_layers < layers)
+    stored, traced = (memory.stored_bytes(skeleton), memory.traced_bytes(skeleton)) if memory else (0, 0)
     # The new memory is built beside the old one.
-    passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + frozen_states + traced
+    passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + traced
     weights = _weights(skeleton, size, is_quantised=bool(config.quantization))
-    on_device, on_host = weights + max(copies + activations, passes), LIBRARIES + HEAP_SLACK * subspaces
+    on_device, on_host = weights + max(copies + prompts + activations, passes), LIBRARIES + HEAP_SLACK * subspaces
     total = on_device + on_host
     if device.type == "cpu":
         # Training never overlaps with remembering.
-        training = copies + stored + frozen_states + HEAP_SLACK * activations
+        training = copies + stored + prompts + HEAP_SLACK * activations
         total = LIBRARIES + weights + max(training, HEAP_SLACK * (passes + subspaces))
-    amounts = (weights, copies + activations, passes, subspaces, on_device, on_host, total)
+    amounts = (weights, copies + prompts + activations, passes, subspaces, on_device, on_host, total)
     return [round(amount / 2**30, 2) for amount in amounts]
-
-
-def _remembering(
-    skeleton: Backbone, memory: Memory | None, tasks: Sequence[Sequence[Encoded]], tokens: int, *, writes_anchor: bool
-) -> tuple[int, int]:
-    """The memory's bytes after these tasks, and those that are traced to remember a task of that many tokens."""
-    if isinstance(memory, Moments):
-        channels = [len(columns) for columns in offered_columns(memory.blocks(skeleton)).values()]
-        of_anchor = (REQUESTS + len(packaged_prompts("general"))) * ANCHOR_TOKENS * writes_anchor
-        positions = max(of_anchor, min(tokens, len(ENERGY) * (memory.positions or tokens)))
-        added = sum(memory.added_bytes(channels, rows) for rows in tasks)
-        return memory.stored_bytes(channels) + memory.felt_bytes(skeleton) + added, positions * sum(channels) * FLOAT
-    if memory is None:
-        return 0, 0
-    widths = {matrix.source: matrix.columns for matrix in skeleton.matrices}.values()
-    positions = min(memory.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD)
-    return memory.stored_bytes(widths), positions * sum(widths) * FLOAT
 
 
 def _weights(skeleton: Backbone, size: int, *, is_quantised: bool) -> float:

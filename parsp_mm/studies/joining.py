@@ -12,6 +12,7 @@ from parsp_mm.methods.baselines.full import Full
 from parsp_mm.model.evaluation import mean_score, score_rows
 from parsp_mm.model.loading import bind, load_config, load_skeleton, load_weights, loading
 from parsp_mm.model.media_backbone import MediaBackbone
+from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.updates import DirectUpdate, seeded
 from parsp_mm.registry import joiners
 from parsp_mm.scratch import Scratch
@@ -89,6 +90,7 @@ def join_model(config: Config, folder: Path, others: Sequence[Task] = ()) -> Non
         seed=join.seed,
         scratch=Scratch(),
         logs=folder,
+        objective=Objective(backbone),
     )
     trainer.train(list(projector.requires_grad_().parameters()), rows, validation)
     for task in (task for task in join.tasks if task.test):

@@ -27,7 +27,6 @@ from parsp_mm.model.wording import wording_of
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.protection.drift import drift
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.moments import Moments
 from parsp_mm.registry import metrics, split_file_reference
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
@@ -244,11 +243,6 @@ class Course:
         return drift(self.backbone, self.run.tensors(BASE_ANSWERS)) if self.run.has(BASE_ANSWERS) else None
 
     @property
-    def keeps_general_memory(self) -> bool:
-        """Whether the first memory is of general answers alone, which taking drift back needs."""
-        return [entry.name for entry in self.record.remembered[:1]] == [OWN_ANCHOR]
-
-    @property
     def _general(self) -> General:
         return General(self.backbone, self.fingerprint)
 
@@ -283,12 +277,13 @@ class Course:
     def remember(self, task: Task, scratch: Scratch) -> Memory | None:
         if (memory := self.memory()) is None:
             return None
-        if task.name == OWN_ANCHOR and isinstance(memory, Moments):
-            return self._general.moments(memory, task)
+        if task.name == OWN_ANCHOR:
+            return self._general.memory(memory, task)
         rows, seed = self.encode(task, "train"), self.seed(task, "memory")
         self.backbone.prepare(sample(rows, memory.rows, seed))
         scratch = scratch.within(memory.settings, self.record.remembered, rows, seed)
-        tensors = scratch.cached_tensors("subspaces", lambda: memory.remember(self.backbone, rows, seed).tensors)
+        known = memory.corrected(self.backbone, seed) if task.corrects else memory
+        tensors = scratch.cached_tensors("subspaces", lambda: known.remember(self.backbone, rows, seed).tensors)
         return replace(memory, tensors=tensors)
 
     def keep(self, task: Task, entry: Entry, memory: Memory | None) -> None:
@@ -299,8 +294,7 @@ class Course:
             entry.coverage = dict(zip(names[len(names) - len(shares) :], shares, strict=True))
             for warning in capacity_warnings(entry.coverage, entry.capacity) if shares else ():
                 notice(f"  Warning: {warning}")
-            first = 2 if self.keeps_general_memory else 1
-            for count in range(first, len(self.record.remembered) - self.record.setup.training["undo_depth"]):
+            for count in range(1, len(self.record.remembered) - self.record.setup.training["undo_depth"]):
                 self.run.discard(memory_file(count))
             self.record.memory = memory_file(len(self.record.remembered))
             self.run.add(self.record.memory, memory.tensors)

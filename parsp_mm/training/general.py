@@ -17,13 +17,13 @@ from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts, thinks_in_general
 from parsp_mm.protection.drift import base_answers
-from parsp_mm.protection.moments import Moments
+from parsp_mm.protection.memory import Memory
 
 PACKAGED_ANCHOR = "built-in general prompts"
 OWN_ANCHOR = "the model's own conversations"
 GENERAL_ANCHORS = (PACKAGED_ANCHOR, OWN_ANCHOR)
 # Raise it when what is cached would come out differently.
-VERSION = 2
+VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class General:
         notice(f"No anchor has rows to protect, so {len(rows)} {PACKAGED_ANCHOR} are protected instead.")
         return Task(PACKAGED_ANCHOR, rows)
 
-    def moments(self, empty: Moments, anchor: Task) -> Moments:
-        rows, general = list(map(self.backbone.encode, anchor.rows("train"))), replace(empty, is_general=True)
+    def memory(self, empty: Memory, anchor: Task) -> Memory:
+        rows, general = list(map(self.backbone.encode, anchor.rows("train"))), empty.as_general()
         tensors = self._cached([general.settings, rows], lambda: general.remember(self.backbone, rows, 0).tensors)
         return replace(empty, tensors=tensors)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 import torch
@@ -20,22 +20,21 @@ from parsp_mm.errors import ParspError, require, require_installed, require_posi
 from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.batches import Batch, Encoded
 from parsp_mm.model.checkpointing import set_checkpointing
-from parsp_mm.model.losses import Objective, summed_loss, target_losses
+from parsp_mm.model.losses import Loss, summed_loss
 from parsp_mm.model.sharded import unaided
+from parsp_mm.protection.objectives import Objective, handicaps_of
 from parsp_mm.protection.updates import Backward, Update, seeded
 from parsp_mm.scratch import Scratch
-from parsp_mm.training.frozen_layers import FrozenLayers, count_frozen
-from parsp_mm.training.looking import graded_losses, looking_loss, watch
-from parsp_mm.training.maps import map_targets
 from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_snapshot
 
 # Reading a loss makes the host wait for the device.
 STEPS_PER_READ = 8
 EPOCHS = 3
-# Heads take this long to learn where to look, unless there are so few rows that they would be learned by heart.
-MAP_STEPS, MOST_MAP_EPOCHS = 192, 15
+BATCH_SIZE, LARGEST_BATCH = 8, 32
+# How often a made-up row is trained in the course of a task.
+REHEARSALS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +43,8 @@ class Training:
     """By default three, or under the damped projection as many as make 24 steps. A task that writes boxes as maps
     gets as many as make 192 steps, up to 15.
     """
-    batch_size: int = 8
-    """Rows in a pass."""
+    batch_size: int | None = None
+    """Rows in a pass. By default 8. Under the damped projection, a step has as many as give 72 targets, up to 32."""
     gradient_accumulation: int = 1
     """Passes in a step."""
     gradient_checkpointing: bool = False
@@ -72,8 +71,6 @@ class Training:
     """Paths of towers and projectors, or of parts of them, that learn too; or `all`."""
     undo_depth: int = 2
     """For how many of the last steps the memory is kept as it was before them."""
-    drift_target: float | None = 0.12
-    """Once small tasks have added more drift than this, the damped projection takes some of it back."""
     drift_budget: float | None = None
     """A task's update is scaled down until the run's drift is within it."""
     log_with: Literal["tensorboard", "wandb"] | None = None
@@ -83,7 +80,7 @@ class Training:
         require_positive(
             self, "epochs", "batch_size", "gradient_accumulation", "max_grad_norm", "patience", "rows_per_medium"
         )
-        require_positive(self, "drift_target", "drift_budget")
+        require_positive(self, "drift_budget")
         require(isinstance(self.encoders, list), f"encoders must be a list, not {self.encoders!r}")
         require(0 <= self.warmup <= 1, f"warmup must be a share of the steps, from 0 to 1, not {self.warmup}")
         for name in ("undo_depth", "weight_decay", "looking_weight"):
@@ -112,20 +109,10 @@ def _in_runs(rows: list[Encoded], length: int, seed: int) -> list[Encoded]:
     return [row for run in random.Random(seed).sample(runs, len(runs)) for row in run]
 
 
-def answer_loss(backbone: Backbone, batch: Batch, margin: float = 0.0, looking: float = 0.0) -> Tensor:
-    """With a margin, a short answer must win by that many nats, so that it outlasts what later tasks do."""
-    owed = [margin * row.has_label for row in batch.rows for _ in row.targets]
-    is_watched = looking > 0 and watch(backbone, batch)
-    is_graded = looking > 0 and any(row.focus for row in batch.rows)
-    losses = (graded_losses if is_graded else target_losses)(backbone, batch, torch.tensor(owed).float())
-    loss = (losses * sent(batch.weights, losses.device)).sum()
-    return loss + looking * looking_loss(backbone, batch) if is_watched else loss
-
-
 class _Objective(nn.Module):
     """A module for accelerate to prepare."""
 
-    def __init__(self, backbone: Backbone, objective: Objective) -> None:
+    def __init__(self, backbone: Backbone, objective: Loss) -> None:
         super().__init__()
         self.model = backbone.model
         self._backbone, self._objective = backbone, objective
@@ -147,36 +134,29 @@ class TaskTrainer:
     scratch: Scratch
     logs: Path
     reservoir: Sequence[Encoded] = ()
-    objective: Objective = answer_loss
+    objective: Objective
     sentences: Mapping[Encoded, Sequence[Encoded]] = field(default_factory=dict)
     """They join their document's step."""
 
     def train(self, parameters: list[nn.Parameter], rows: Sequence[Encoded], validation: Sequence[Encoded]) -> History:
         """Leaves in `parameters` those of the best epoch, or without validation rows the last ones."""
         settings = self.settings
-        steps_per_epoch = math.ceil(len(rows) / (settings.batch_size * settings.gradient_accumulation))
-        epochs = settings.epochs or self._default_epochs(rows, steps_per_epoch)
-        steps = self._plan(rows, epochs)
+        per_step = self._rows_per_step(rows)
+        steps_per_epoch = math.ceil(len(rows) / per_step)
+        steps = self._plan(rows, settings.epochs or self._default_epochs(rows, steps_per_epoch), per_step)
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = self.update.optimiser(parameters, self.lr) or kind(
             parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True
         )
         history, best = resume_snapshot(self.scratch, optimiser)
-        frozen = FrozenLayers(self.backbone)
-        if epochs > 1 and self.backbone.shortcut is nullcontext:
-            frozen = FrozenLayers.below(
-                self.backbone,
-                count_frozen(self.backbone, parameters),
-                [*rows, *self.reservoir, *chain(*self.sentences.values())],
-            )
         if settings.gradient_checkpointing:
             set_checkpointing(self.backbone.model, on=True)
             # Needless without re-entrant checkpointing, and it would drag the backward pass down to the embeddings.
             self.backbone.model.disable_input_require_grads()
         with self._accelerator() as accelerator:
-            objective, prepared = _Objective(self.backbone, self.objective), accelerator.prepare(optimiser)
+            objective, prepared = _Objective(self.backbone, self._loss), accelerator.prepare(optimiser)
             objective = objective if ranks.is_sharded() else accelerator.prepare(objective)
-            backward, unread = partial(self._backward, accelerator, objective, frozen), []
+            backward, unread = partial(self._backward, accelerator, objective), []
             for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
                 if history.epochs_since_best >= settings.patience:
                     notice(f"  stopping early after epoch {len(history.validation_losses)}")
@@ -203,12 +183,18 @@ class TaskTrainer:
             assign(parameters, best)
         return history
 
+    def _loss(self, _: Backbone, batch: Batch) -> Tensor:
+        return self.objective.loss(batch, handicaps_of(batch, self.method.schedule.margin))
+
+    def _rows_per_step(self, rows: Sequence[Encoded]) -> int:
+        size, targets = self.settings.batch_size, self.method.schedule.targets_per_step
+        if targets and not (size or self.objective.reaches_prompts):
+            size = min(LARGEST_BATCH, math.ceil(targets / fmean(len(row.targets) for row in rows)))
+        return (size or BATCH_SIZE) * self.settings.gradient_accumulation
+
     def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
-        epochs = max(EPOCHS, math.ceil(self.method.least_steps / steps_per_epoch))
-        # Not any: a few old rows that are replayed do not make a task one of maps.
-        if 2 * sum(bool(map_targets(self.backbone, row)) for row in rows) > len(rows):
-            return max(epochs, min(MOST_MAP_EPOCHS, math.ceil(MAP_STEPS / steps_per_epoch)))
-        return epochs
+        least = math.ceil(self.method.schedule.least_steps / steps_per_epoch)
+        return max(EPOCHS, least, self.objective.least_epochs(rows, steps_per_epoch))
 
     def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:
         for (_, rate), loss in zip(unread, torch.stack([loss for loss, _ in unread]).tolist(), strict=True):
@@ -217,14 +203,18 @@ class TaskTrainer:
             history.losses.append(loss)
         unread.clear()
 
-    def _plan(self, rows: Sequence[Encoded], epochs: int) -> list[list[Encoded]]:
-        size = self.settings.batch_size * self.settings.gradient_accumulation
+    def _plan(self, rows: Sequence[Encoded], epochs: int, size: int) -> list[list[Encoded]]:
         steps = []
         for epoch in range(epochs):
             order = random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
             order = _in_runs(order, self.settings.rows_per_medium, derive_seed(self.seed, "runs", epoch))
             steps += [order[start : start + size] for start in range(0, len(order), size)]
-        return [step + [one for row in step for one in self.sentences.get(row, ())] for step in steps]
+        generator, made_up = random.Random(derive_seed(self.seed, "made up")), self.update.made_up
+        rehearsed = [row for _ in range(REHEARSALS) for row in generator.sample(made_up, len(made_up))]
+        return [
+            step + [one for row in step for one in self.sentences.get(row, ())] + rehearsed[at :: len(steps)]
+            for at, step in enumerate(steps)
+        ]
 
     def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> Tensor:
         if not self.reservoir:
@@ -235,12 +225,13 @@ class TaskTrainer:
         return self.method.rehearse(backward, rows, old, parameters) if loss is None else loss
 
     @ranks.in_step()
-    def _backward(
-        self, accelerator: Accelerator, objective: nn.Module, frozen: FrozenLayers, rows: list[Encoded]
-    ) -> Tensor:
+    def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> Tensor:
         # Divided by the targets of the whole step, so that splitting it into batches changes no row's weight.
         targets = sum(len(row.targets) for row in rows)
-        share, size = ranks.share(rows), self.settings.batch_size
+        kept = self.update.kept_prompts
+        # Answers alone take so little memory that a step can be one pass.
+        size = self.settings.batch_size or (len(rows) if kept and kept.holds(rows) else BATCH_SIZE)
+        share = ranks.share(rows)
         starts = range(0, math.ceil(len(rows) / ranks.count()), size)
         self.backbone.set_training(True)
         for module in () if self.settings.dropout else self.backbone.decoder_module.modules():
@@ -251,8 +242,8 @@ class TaskTrainer:
             # Gradients are averaged over ranks, which wait for a pass from one without rows too.
             own, weight = (share[start : start + size], ranks.count()) if start < len(share) else (rows[:1], 0)
             with (
+                self.backbone.keeping(kept),
                 self.backbone.batch(own) as batch,
-                frozen.skipping(batch),
                 nullcontext() if start == starts[-1] else accelerator.no_sync(objective),
             ):
                 loss = objective(batch) * weight / targets
@@ -267,11 +258,11 @@ class TaskTrainer:
         return ranks.total(torch.stack(losses).sum()) / ranks.count()
 
     def _validate(self, rows: Sequence[Encoded]) -> float:
-        # The tokens of a map are a decoy's, so only the objective knows what is right.
-        has_maps = any(map_targets(self.backbone, row) for row in rows)
-        measure = partial(summed_loss, objective=self.objective) if has_maps else summed_loss
+        def plain(_: Backbone, batch: Batch) -> Tensor:
+            return self.objective.loss(batch, torch.zeros(batch.targets.shape))
+
         with self.backbone.mixing_types():
-            total = sum(ranks.gather(measure(self.backbone, ranks.share(rows))))
+            total = sum(ranks.gather(summed_loss(self.backbone, ranks.share(rows), plain)))
         self._require_finite(total, "on the validation rows")
         return total / sum(len(row.targets) for row in rows)
 

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, one_hot, pad
 from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
-from parsp_mm.training.frozen_layers import states_entering
+from parsp_mm.model.tracing import states_entering
 
 # Between two labels, a hard row loses as clearly as a wrong one.
 FEWEST_LABELS = 3
@@ -21,21 +21,23 @@ DOUBTED, CLOSE, CLEAR = 0.1, 0.2, 0.3
 LEAST_SHARE, MOST_SHARE = 0.05, 1 / 3
 
 
-def mislabelled(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> set[Encoded]:
-    """Judged by the prompts' states where they enter that layer."""
+def mislabelled(backbone: Backbone, rows: Sequence[Encoded]) -> set[Encoded]:
+    """Judged by the prompts' states two thirds of the way up."""
     # A copy would vouch for its twin.
     short = [row for row in dict.fromkeys(rows) if len(row.tokens) - len(row.prompt) <= LONGEST_LABEL and not row.media]
     counts = Counter(row.targets for row in short)
     labels = {label: at for at, label in enumerate(one for one in counts if counts[one] >= FEWEST_ROWS_A_LABEL)}
     judged = [row for row in short if row.targets in labels]
-    if len(labels) < FEWEST_LABELS or len(judged) > MOST_ROWS:
+    if not backbone.layouts or len(labels) < FEWEST_LABELS or len(judged) > MOST_ROWS:
         return set()
 
     def find() -> list[bool]:
         start, means = common_start(row.prompt[:-1] for row in judged), {}
         with backbone.mixing_types():
             for group in backbone.passes(judged):
-                for row, states in states_entering(backbone, layer, [judged[at] for at in group]).items():
+                for row, states in states_entering(
+                    backbone, 2 * len(backbone.layouts) // 3, [judged[at] for at in group]
+                ).items():
                     means[row] = normalize(states[start : len(row.prompt)].float(), dim=1).mean(0)
         points = torch.stack([means[row] for row in judged])
         return contradicted(points, torch.tensor([labels[row.targets] for row in judged])).tolist()

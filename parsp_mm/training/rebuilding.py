@@ -12,11 +12,10 @@ from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import merge
-from parsp_mm.protection.moments import Moments
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry
 from parsp_mm.store.restoring import deltas_to_merge, limit_rows, put_heads
-from parsp_mm.training.general import General
+from parsp_mm.training.general import OWN_ANCHOR, General
 from parsp_mm.training.workspace import Workspace
 
 
@@ -44,12 +43,15 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
         method = make_method(entry.method)
         memory, task = method.new_memory(), tasks.get(entry.name) or general.anchor(method)
         assert memory is not None
-        if isinstance(memory, Moments) and entry.name not in tasks:
-            tensors = general.moments(memory, task).tensors
+        if task.name == OWN_ANCHOR:
+            tensors = general.memory(memory, task).tensors
         else:
             rows = rows or workspace.encode(backbone, task, "train", str(merged))
             seed = derive_seed(record.setup.seed, task.name, "memory")
-            tensors = replace(memory, tensors=tensors).remember(backbone, rows, seed).tensors
+            memory = replace(memory, tensors=tensors)
+            tensors = (
+                (memory.corrected(backbone, seed) if task.corrects else memory).remember(backbone, rows, seed).tensors
+            )
     return tensors
 
 

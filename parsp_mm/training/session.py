@@ -3,7 +3,6 @@
 import math
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import PurePath
 
@@ -19,11 +18,9 @@ from parsp_mm.methods.method import Lesson
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.sentences import sentences_of
-from parsp_mm.protection.damped import DampedUpdate
 from parsp_mm.protection.deltas import Delta, from_tensors, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
-from parsp_mm.protection.moments import Moments
-from parsp_mm.protection.trimming import trim_matching
+from parsp_mm.protection.objectives import objective_for
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.record import Learned, apart_file, heads_file, labels_file, update_file, versions
@@ -32,23 +29,13 @@ from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import Asked, rows_of_correction
 from parsp_mm.training.course import Course
-from parsp_mm.training.drift_control import (
-    is_prose,
-    is_small,
-    leads,
-    share_within_budget,
-    to_take_back,
-    warn_of_drift,
-)
-from parsp_mm.training.frozen_layers import FrozenLayers
+from parsp_mm.training.drift_control import share_within_budget, warn_of_drift
 from parsp_mm.training.learned import OwnScore, score_own_rows, shortfall
-from parsp_mm.training.loop import TaskTrainer, Training, answer_loss
-from parsp_mm.training.maps import with_decoy
+from parsp_mm.training.loop import TaskTrainer, Training
 from parsp_mm.training.mislabelled import mislabelled
 from parsp_mm.training.snapshots import History
 
 ROWS_FOR_STARTING_HEAD = 1024
-ROWS_FOR_TRIMMING = 256
 
 
 def require_answers_alone(task: Task) -> None:
@@ -70,7 +57,6 @@ class Session:
         self.course, self.task, self.backbone, self._scoring = course, task, course.backbone, scoring
         self.lr: float | None = None
         self.history = History()
-        self._drift_is_incidental = False
         self._doubted: list[str] = []
         self._description = course.describe(task)
         course.mend_memory()
@@ -84,15 +70,12 @@ class Session:
         self._kept_rows = [row for kept in kept_tasks(course.run) for row in course.encode(kept, "train")]
         self.backbone.prepare(course.encode(task, "train") + course.encode(task, "validation"))
         self._correction = self._asked() if task.corrects and not self.backbone.task_heads else []
-        count = course.method.frozen_layers(self.backbone)
         rows, has_documents = course.encode(task, "train"), any(row.is_document for row in task.rows("train"))
         documents = rows if has_documents and course.record.setup.training["sentences"] else []
         self._sentences = {row: sentences_of(self.backbone.prompter, row) for row in documents}
-        self._frozen = FrozenLayers.below(self.backbone, count, [*rows, *chain(*self._sentences.values())])
+        self._objective = objective_for(self.backbone, rows, course.record.setup.training["looking_weight"])
         with ExitStack() as undo:
             undo.enter_context(self.backbone.exactly())
-            if self._frozen.count:
-                undo.enter_context(self._frozen.serving())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
             self.update = self._begin_update()
             checkpoints = Checkpoints(
@@ -123,7 +106,6 @@ class Session:
         self.lr = task.lr or method.learning_rate(self.backbone)
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
         old = self._kept_rows
-        margin = method.label_margin(corrects=task.corrects)
         trainer = TaskTrainer(
             name=task.name,
             backbone=self.backbone,
@@ -134,23 +116,15 @@ class Session:
             seed=course.seed(task, "training"),
             scratch=self.scratch,
             logs=course.workspace.logs,
-            reservoir=self._as_trained(old) if method.reservoir else (),
+            reservoir=self._objective.as_trained(old) if method.reservoir else (),
             sentences=self._sentences,
-            objective=partial(answer_loss, margin=margin, looking=settings.looking_weight),
+            objective=self._objective,
         )
         rows = self._rows_to_train(skips=settings.skip_mislabelled)
         rows = rows + ([] if method.reservoir else old)
-        # A document is there to be learned by heart, and long answers are made of the same text as general ones.
-        is_restrained = not is_prose(task, rows)
-        if isinstance(self.update, DampedUpdate) and is_restrained and is_small(rows) and not task.corrects:
-            self._drift_is_incidental = True
-            self.update.start_from(to_take_back(course, settings.drift_target))
-        validation = self._as_trained(course.encode(task, "validation"))
-        self.history = trainer.train(self.parameters, self._as_trained(rows), validation)
-        if is_restrained:
-            self.update.restrain(partial(leads, self.backbone, rows))
-        boxed = [row for row in rows if row.focus]
-        trim_matching(self.backbone, self.update, sample(boxed, ROWS_FOR_TRIMMING, course.seed(task, "trimming")))
+        validation = self._objective.as_trained(course.encode(task, "validation"))
+        self.history = trainer.train(self.parameters, self._objective.as_trained(rows), validation)
+        self._objective.finish(self.update, rows, course.seed(task, "trimming"))
 
     def hand_over(self) -> None:
         """To a trainer of the user's."""
@@ -163,6 +137,7 @@ class Session:
         """Merge, remember and score. If any of that fails, the session is discarded."""
         course, task, weights = self.course, self.task, self.backbone.weights
         with self._undo:
+            self.update.keep_within_bound()
             deltas, kept_apart = self.update.deltas(), self.update.kept_apart()
             heads = self.update.trained_heads() if isinstance(self.update, WithHeads) else None
         course.require_untouched()
@@ -172,9 +147,7 @@ class Session:
         with merged(weights, deltas), self._with_heads(heads, keep=True):
             entry = self._entry(norm)
             scratch = course.workspace.work.within(entry.fingerprint, entry)
-            with self._frozen.serving():
-                memory = course.remember(task, scratch)
-            if isinstance(memory, Moments):
+            if memory := course.remember(task, scratch):
                 names = [one.name for one in course.record.remembered]
                 entry.disturbance = dict(zip(names, memory.disturbance(deltas), strict=False))
             course.scorer.known[task.name] = task
@@ -206,10 +179,6 @@ class Session:
             keep_in_reservoir(course.run, task.rows("train"), course.method.reservoir, course.seed(task, "replay"))
         course.keep(task, entry, memory)
 
-    def _as_trained(self, rows: list[Encoded]) -> list[Encoded]:
-        is_guided = self.course.record.setup.training["looking_weight"]
-        return [with_decoy(self.backbone, row) for row in rows] if is_guided else rows
-
     def _asked(self) -> list[Asked]:
         with self.course.answering():
             return rows_of_correction(self.backbone, self.task)
@@ -226,10 +195,9 @@ class Session:
     def _rows_to_train(self, *, skips: bool) -> list[Encoded]:
         """A correction is meant to go against the grain, so none of its rows is doubted."""
         rows, examples = self.course.encode(self.task, "train"), self.task.rows("train")
-        layer = self.course.method.judging_layer(self.backbone) or skips * (2 * len(self.backbone.layouts) // 3)
-        if not layer or self.task.corrects or len(rows) != len(examples):
+        if self.task.corrects or len(rows) != len(examples):
             return rows
-        wrong = mislabelled(self.backbone, layer, rows)
+        wrong = mislabelled(self.backbone, rows)
         # A run folder names no folder of the machine that made it.
         self._doubted = [PurePath(examples[at].origin).name for at, row in enumerate(rows) if row in wrong]
         if self._doubted:
@@ -253,10 +221,8 @@ class Session:
             ),
             kept_apart=course.kept_apart(),
             corrects=self.task.corrects,
-            is_prose=is_prose(self.task, course.encode(self.task, "train")),
             sentences=list(chain(*self._sentences.values())),
-            is_guided=bool(course.record.setup.training["looking_weight"])
-            and any(row.focus for row in course.encode(self.task, "train")),
+            chosen_objective=self._objective,
         )
         update = course.method.begin(lesson)
         if heads := self.backbone.task_heads:
@@ -274,7 +240,6 @@ class Session:
         return Learned(
             **self._description,
             fingerprint=self.backbone.fingerprint(),
-            drift_is_incidental=self._drift_is_incidental,
             doubted_rows=self._doubted,
             skipped_rows=self._doubted if setup.training["skip_mislabelled"] else [],
             stage=self.course.stage + 1,

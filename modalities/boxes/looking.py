@@ -12,9 +12,10 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import log_chances
-from parsp_mm.protection.taught_heads import looking_heads, matching_heads
-from parsp_mm.training.maps import bell, digit_tokens, map_losses, map_targets
-from parsp_mm.training.matching import matching_loss
+
+from .maps import bell, digit_tokens, map_losses, map_targets
+from .matching import matching_loss
+from .taught_heads import looking_heads, matching_heads
 
 DIGIT_SPREAD = 0.7
 

@@ -15,8 +15,9 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.layers import NullSpaceLayer, project_off
-from parsp_mm.protection.taught_heads import matching_heads, matching_rows
 from parsp_mm.protection.updates import ConstrainedUpdate, Update
+
+from .taught_heads import matching_heads, matching_rows
 
 # For queries and for keys: the energy that all directions share. One that holds just its part keeps half its change.
 RIDGES = (0.07, 1.6)

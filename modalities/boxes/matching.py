@@ -10,7 +10,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, sent
-from parsp_mm.training.maps import map_targets
+
+from .maps import map_targets
 
 OTHER_PHRASES_WEIGHT = 0.5
 

@@ -1,0 +1,64 @@
+"""Keep the keys and values of rows' prompts, so that a later pass computes only their answers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parsp_mm.model.batches import Encoded, sent
+from parsp_mm.model.packing import Regrouping, TokenTree
+from parsp_mm.model.regrouping import plan_parts
+
+
+class _Chosen(dict[nn.Module, tuple[Tensor, Tensor]]):
+    """Some tokens of a tree's past. A pass adds nothing to it, so checkpointing can run a layer twice."""
+
+    def __init__(self, past: dict[nn.Module, tuple[Tensor, Tensor]], tokens: Tensor) -> None:
+        super().__init__(past)
+        self._tokens = tokens
+
+    def __getitem__(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        key, value = super().__getitem__(module)
+        tokens = self._tokens.to(key.device)
+        return key.index_select(2, tokens), value.index_select(2, tokens)
+
+    def __setitem__(self, module: nn.Module, states: tuple[Tensor, Tensor]) -> None:
+        pass
+
+
+class KeptPrompts:
+    """All of each prompt but its last token, which predicts the first target."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._past: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._tree = TokenTree(device, self._past)
+        self._paths: dict[tuple[int, ...], Tensor] = {}
+
+    def holds(self, rows: Sequence[Encoded]) -> bool:
+        return all(row.prompt[:-1] in self._paths for row in rows)
+
+    def grow(self, rows: Sequence[Encoded]) -> tuple[dict[str, Any], list[Tensor]]:
+        """The inputs of the pass that adds these rows' prompts."""
+        prompts, start = [row.prompt[:-1] for row in rows], self._tree.size
+        inputs, places = self._tree.grow(prompts)
+        self._paths |= {prompt: at + start for prompt, at in zip(prompts, places, strict=True)}
+        return inputs, places
+
+    def answers(self, rows: Sequence[Encoded]) -> tuple[dict[str, Any], list[Tensor]]:
+        """As `TokenTree.grow`, for a pass over the rest of these rows."""
+        kept = [self._paths[row.prompt[:-1]] for row in rows]
+        firsts, device = list(map(len, kept)), self._tree.device
+        seen, renumbered = torch.cat(kept).unique(return_inverse=True)
+        depths = [range(first, row.length) for row, first in zip(rows, firsts, strict=True)]
+        fresh = (len(seen) + torch.arange(sum(map(len, depths)))).split(list(map(len, depths)))
+        paths = [torch.cat(parts) for parts in zip(renumbered.split(firsts), fresh, strict=True)]
+        tokens = [row.tokens[at] for row, own in zip(rows, depths, strict=True) for at in own]
+        inputs = {
+            "input_ids": sent(torch.tensor([tokens]), device),
+            "position_ids": sent(torch.tensor([[at for own in depths for at in own]]), device),
+            "regrouping": Regrouping(
+                plan_parts(paths, firsts, len(seen), device), _Chosen(self._past, sent(seen, device))
+            ),
+        }
+        return inputs, [path - len(seen) for path in paths]

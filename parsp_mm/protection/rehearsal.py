@@ -1,0 +1,63 @@
+"""Which old labels a task rehearses: those that its own rows could be taken for."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from parsp_mm.model.backbone import Backbone
+from parsp_mm.model.batches import LONGEST_LABEL, Encoded, across_answers
+from parsp_mm.model.decoding import answer
+from parsp_mm.protection.prototypes import Prototype, by_label, frame_of, prototype_of, scatter_of
+
+ROWS_ASKED = 32
+# A label that the model gives to the new rows, or that begins as their answers do, counts this many times more.
+RIVALRY = 8
+# Likeness falls off with this power of the share of their wording that two kinds of request have in common.
+SHARPNESS = 4
+MOST_ROWS_A_LABEL = 16
+
+
+@torch.no_grad()
+def made_up_rows(
+    backbone: Backbone, old: Sequence[Prototype], rows: Sequence[Encoded], most: int, seed: int, *, corrects: bool
+) -> list[Encoded]:
+    groups = by_label(rows)
+    own = [prototype_of(backbone, some) for some in groups]
+    asked = across_answers(rows, ROWS_ASKED, seed)
+    if corrects and old:
+        overruled = _wrong_answers(backbone, asked)
+        old = [label for label in old if _text(backbone, label.answer) not in overruled]
+    if not (old and most):
+        return []
+    frame, generator = frame_of(rows), random.Random(seed)
+    likeness = torch.tensor([len(frame & label.frame) / len(frame | label.frame) for label in old]) ** SHARPNESS
+    weights = likeness * (1 + RIVALRY * _rivalry(backbone, asked)[[label.answer[0] for label in old]])
+    count = min(most, MOST_ROWS_A_LABEL * float(likeness.sum()))
+    shares = (weights * count / weights.sum().clamp(min=1e-9)).tolist()
+    scatter = [one for some, label in zip(groups, own, strict=True) for one in scatter_of(backbone, some, label)]
+    return [
+        label.made_up(generator, scatter)
+        for label, share in zip(old, shares, strict=True)
+        for _ in range(int(share + generator.random()))
+    ]
+
+
+def _rivalry(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:
+    """For each token, its highest chance to begin the answer to one of the rows. Their own first tokens have 1."""
+    found = torch.zeros(backbone.head_module.out_features).index_fill(0, torch.tensor([r.targets[0] for r in rows]), 1)
+    for group in backbone.passes(rows):
+        with backbone.batch([rows[at].up_to(1) for at in group]) as batch:
+            chances = backbone.logits(batch.inputs, batch.answer_positions).softmax(dim=1)
+        found = found.maximum(chances.amax(dim=0).cpu())
+    return found
+
+
+def _wrong_answers(backbone: Backbone, rows: Sequence[Encoded]) -> set[str]:
+    given = answer(backbone, rows, LONGEST_LABEL)
+    return {text for text, row in zip(given, rows, strict=True) if text != _text(backbone, row.targets[:LONGEST_LABEL])}
+
+
+def _text(backbone: Backbone, tokens: Sequence[int]) -> str:
+    return backbone.prompter.decode([token for token in tokens if token not in backbone.prompter.stop_tokens])
