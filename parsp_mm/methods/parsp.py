@@ -46,9 +46,9 @@ class Parsp(Method):
 
     projection: Literal["auto", "damped", "hard"] = "auto"
     """`damped` or `hard`. `auto` is damped, unless the model is a classifier or `training.encoders` is set."""
-    layer_share: float = 1.0
+    layer_share: float = 0.5
     """The share of the layers, from the top, that are remembered and that a task may train."""
-    region_share: float = 0.5
+    region_share: float = 0.75
     """The share of those layers' attention and FFN blocks that one task trains."""
     directions: int = 256
     """The most directions of each matrix's inputs that a task may learn in."""
