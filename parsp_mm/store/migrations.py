@@ -1,7 +1,9 @@
 """Complete a record of an earlier format with what its release took for granted. The values here never change."""
 
+from collections.abc import Collection
 from typing import Any
 
+from parsp_mm.methods.parsp import DAMPED_KEYS, Parsp
 from parsp_mm.registry import adapters
 
 TRAINING: dict[str, Any] = {
@@ -9,7 +11,6 @@ TRAINING: dict[str, Any] = {
     "rows_per_medium": 1,
     "undo_depth": 2,
     "round_each_task": True,
-    "drift_target": None,
     "drift_budget": None,
     "looking_weight": 0.0,
     "encoders": [],
@@ -63,10 +64,12 @@ RATES = {
 DEFAULT_ANCHORS = ("built-in general prompts", "the model's own conversations")
 SIMPLE_DATA = {"low_rank": 2, "high_rank": 8, "components": 2, "orthogonality": 0.1}
 IGNORED_WHEN_DAMPED = {"weight_decay": 0.0, "max_grad_norm": 1.0}
-IGNORED_WHEN_HARD = (
-    *("breadth", "layer_share", "directions", "stiffness", "margin"),
-    *("hold_labels", "hold_outputs", "max_disturbance", "allowance"),
-)
+REMOVED_FROM_PARSP = ("breadth", "hold_labels", "hold_outputs", "allowance")
+REMOVED_FROM_TRAINING = ("round_each_task", "drift_target")
+SAME_MEANING = {"directions": 128, "margin": 8.0}
+"""The damped keys whose values carry over, unless they were these defaults."""
+BATCH_SIZE = 8
+WIDE_SHARE = 0.5
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +88,7 @@ def _leave_format_4(stored: dict[str, Any]) -> None:
         task["doubted_rows"] = task.get("skipped_rows", [])
         # It held answers in clear. The rows that it set apart are marked in the predictions.
         task.pop("overrules", None)
+        task.pop("drift_is_incidental", None)
     for anchor in stored["anchors"]:
         anchor["is_default"] = anchor["settings"]["name"] in DEFAULT_ANCHORS
     stored["has_begun"] = bool(stored["tasks"]) or "base-answers.safetensors" in stored["files"]
@@ -93,8 +97,10 @@ def _leave_format_4(stored: dict[str, Any]) -> None:
     for place in filter(None, (setup, config, stored["first_settings"], *stored["anchors"], *stored["tasks"])):
         # Skipping was the default, so nobody is known to have asked for it.
         training = place["training"] | {"skip_mislabelled": False}
-        training |= IGNORED_WHEN_DAMPED if setup["method"].get("projection") == "damped" else {}
-        place["training"] = {key: value for key, value in training.items() if key != "round_each_task"}
+        if setup["method"].get("projection") == "damped":
+            is_default = place is not config and training["batch_size"] == BATCH_SIZE
+            training |= IGNORED_WHEN_DAMPED | ({"batch_size": None} if is_default else {})
+        place["training"] = _without(training, REMOVED_FROM_TRAINING)
     setup["prompt_rule"] = 1
     # Two adapters differed from the plain ones only in their wording, which a run records.
     if setup["adapter"].endswith("-halves") and setup["adapter"] not in adapters.entries():
@@ -127,10 +133,18 @@ def _method_of_format_5(method: dict[str, Any]) -> dict[str, Any]:
         return sizes | {key: value for key, value in method.items() if key != "form" and value is not None}
     if method["name"] not in ("parsp", "parsp-paper"):
         return dict(method)
-    if method["projection"] == "damped":
-        # An early memory lacks what the later defaults read.
-        return {"breadth": "narrow", "hold_outputs": False} | method
-    return {key: value for key, value in method.items() if key not in IGNORED_WHEN_HARD}
+    kept = _without(method, (*REMOVED_FROM_PARSP, *DAMPED_KEYS))
+    if method["projection"] != "damped":
+        return kept
+    # Prices and bounds were in other units, so they become today's defaults.
+    kept |= {key: getattr(Parsp, key) for key in DAMPED_KEYS}
+    kept |= {key: method[key] for key, usual in SAME_MEANING.items() if method[key] != usual}
+    is_wide = method.get("breadth", "narrow") != "narrow"
+    return kept | {"layer_share": max(method["layer_share"], WIDE_SHARE * is_wide)}
+
+
+def _without(settings: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
 
 
 def _make_explicit(stored: dict[str, Any]) -> None:

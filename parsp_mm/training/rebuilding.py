@@ -7,11 +7,12 @@ from torch import Tensor
 
 from parsp_mm.console import notice
 from parsp_mm.data.task import Task
-from parsp_mm.errors import naming, require
+from parsp_mm.errors import ParspError, naming, require
 from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import merge
+from parsp_mm.store.first_moments import FIRST_SKETCHES, converted, is_first_form, sketches_of
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry
 from parsp_mm.store.restoring import deltas_to_merge, limit_rows, put_heads
@@ -19,10 +20,31 @@ from parsp_mm.training.general import OWN_ANCHOR, General
 from parsp_mm.training.workspace import Workspace
 
 
+def mend_memory(
+    run: RunFolder, backbone: Backbone, load_base: Callable[[], Backbone], known: Mapping[str, Task]
+) -> None:
+    """Before a step is taken. The memory may have been dropped, or have the form that format 4 gave it."""
+    if not (name := run.record.memory):
+        return
+    if not run.can_read(name):
+        run.add(name, rebuilt_memory(run, load_base, known))
+    elif is_first_form(run.tensor_names(name)):
+        old = run.tensors(name)
+        try:
+            _old_tasks(run, known)
+        except ParspError as error:
+            notice(f"Converting {name}. It will have no old labels to rehearse, without the old rows: {error}")
+            new = converted(backbone, old)
+        else:
+            new = rebuilt_memory(run, load_base, known)
+        run.add(FIRST_SKETCHES, sketches_of(old))
+        run.add(name, new)
+
+
 def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Mapping[str, Task]) -> dict[str, Tensor]:
     record, workspace = run.record, Workspace()
     with naming(f"{record.memory} is missing, and only the old training rows can rebuild it"):
-        tasks = {one.name: _old_task(one, known) for one in record.remembered if not one.is_default}
+        tasks = _old_tasks(run, known)
     notice(f"Rebuilding {record.memory} from the old training rows")
     backbone, merged = load_base(), 0
     general = General(backbone, record.base.fingerprint)
@@ -53,6 +75,10 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
                 (memory.corrected(backbone, seed) if task.corrects else memory).remember(backbone, rows, seed).tensors
             )
     return tensors
+
+
+def _old_tasks(run: RunFolder, known: Mapping[str, Task]) -> dict[str, Task]:
+    return {one.name: _old_task(one, known) for one in run.record.remembered if not one.is_default}
 
 
 def _old_task(entry: Entry, known: Mapping[str, Task]) -> Task:
