@@ -11,6 +11,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.promises import LEAK_LIMIT, Measured, merge_and_measure, share
 from parsp_mm.protection.region import region_size
 from parsp_mm.section import Table
+from parsp_mm.store.first_moments import residual_disturbance, stored_sketches
 from parsp_mm.store.folder import RunFolder, require_begun
 from parsp_mm.store.record import Learned
 from parsp_mm.store.restoring import deltas_to_merge, load_base, put_heads, require_consent
@@ -50,6 +51,11 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
     memory = method.new_memory()
     if memory and run.record.memory and run.is_intact(run.record.memory):
         memory = replace(memory, tensors=run.tensors(run.record.memory))
+    sketches = {}
+    if early := [task.name for task in run.record.tasks if task.residual_bound]:
+        sketches = stored_sketches(run)
+        fate = "is a share of the residual stream, not nats" if sketches else "is unchecked, since that memory is gone"
+        audit.notes.append(f"An earlier release learned the tasks up to {early[-1]}, whose disturbance {fate}")
     audit.failures += [f"{name} is missing or was changed" for name in run.damaged(predictions=True)]
     backbone = load_base(run, model, device, trust_code)
     for stage, task in progress(list(enumerate(run.record.tasks, start=1)), "auditing"):
@@ -65,7 +71,10 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
             break
         rebuilt = backbone.fingerprint() == task.fingerprint
         earlier = [entry.name for entry in run.record.remembered if entry.stage < stage]
-        moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if memory else {}
+        if task.residual_bound:
+            moved = dict(zip(earlier, residual_disturbance(sketches, deltas), strict=False))
+        else:
+            moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if memory else {}
         cells = dict(zip(COLUMNS, _row(backbone, task, measured, rebuilt, moved), strict=True))
         audit.table.rows.append([cells[name] for name in audit.table.columns])
         _hold_to_null_space_or_bound(audit, task, measured, moved)
@@ -81,7 +90,7 @@ def _hold_to_null_space_or_bound(audit: Audit, task: Learned, measured: Measured
     """A correction is held to neither, and the audit says how far it went."""
     findings = []
     if DISTURBANCE in audit.promises and moved:
-        name, limit = max(moved, key=moved.__getitem__), task.method["max_disturbance"]
+        name, limit = max(moved, key=moved.__getitem__), task.residual_bound or task.method["max_disturbance"]
         if task.settings["corrects"] or not moved[name] <= limit * (1 + LEAK_LIMIT):
             findings.append(f"it disturbs {name} by {moved[name]:.3g} (the bound: {limit:g})")
     if NULL_SPACE in audit.promises and task.constrained:

@@ -83,7 +83,11 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 def _leave_format_4(stored: dict[str, Any]) -> None:
     setup, config = stored["setup"], stored.get("config") or {}
     _give_each_step_its_settings(stored)
-    for task in stored["tasks"]:
+    for at, task in enumerate(stored["tasks"]):
+        if task["region"] == "as before":
+            task["region"] = stored["tasks"][at - 1]["region"]
+        if task["method"]["name"] == "parsp" and task["method"]["projection"] == "damped":
+            task["residual_bound"] = task["method"]["max_disturbance"]
         task["was_rounded"] = setup["training"]["round_each_task"]
         task["doubted_rows"] = task.get("skipped_rows", [])
         # It held answers in clear. The rows that it set apart are marked in the predictions.

@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from importlib import metadata
-from itertools import compress
 from typing import Any
 
 from parsp_mm.data.task import Task
@@ -17,7 +16,6 @@ from parsp_mm.store.migrations import migrated
 FORMAT = 5
 CHOSEN = ("method", "training", "max_tokens")
 """The settings that may change from one step to the next."""
-SAME_REGION = "as before"
 BASE_ANSWERS = "base-answers.safetensors"
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
@@ -142,6 +140,8 @@ class Learned(Entry):
     """Whether its merge kept no remainders, as some in formats 1 to 4 did not."""
     disturbance: dict[str, float] = field(default_factory=dict)
     """Of each task and anchor remembered before it, under a damped projection."""
+    residual_bound: float | None = None
+    """For a damped task of format 4, its bound. That and its `disturbance` are in lengths of the residual stream."""
     head: list[str] = field(default_factory=list)
     """For a classifier, the classes of the head that it used."""
 
@@ -204,13 +204,8 @@ class Record:
         return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
 
     def to_dict(self) -> dict[str, Any]:
-        """A region that is the same as the last task's, as the damped projection's are, is not spelt out again."""
-        pairs = zip(self.tasks, [None, *(task.region for task in self.tasks)], strict=False)
-        repeats = [bool(last) and task.region == last for task, last in pairs]
-        tasks = [replace(task, region=None) if same else task for task, same in zip(self.tasks, repeats, strict=True)]
+        tasks = [replace(task, region=_counted(task.region)) for task in self.tasks]
         stored = json.loads(json.dumps(asdict(replace(self, tasks=tasks))))
-        for task in compress(stored["tasks"], repeats):
-            task["region"] = SAME_REGION
         return dict(stored, seal=digest(stored))
 
     @classmethod
@@ -220,18 +215,23 @@ class Record:
             f"this run has format {stored['format']}, and this release reads up to {FORMAT}. Upgrade parsp-mm.",
         )
         stored = migrated({key: value for key, value in stored.items() if key != "seal"})
-        tasks: list[Learned] = []
-        for entry in stored["tasks"]:
-            is_same = tasks and entry["region"] == SAME_REGION
-            tasks.append(Learned(**entry | ({"region": tasks[-1].region} if is_same else {})))
         parts: dict[str, Any] = {
             "format": FORMAT,
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
-            "tasks": tasks,
+            "tasks": [Learned(**entry | {"region": _spelt_out(entry["region"])}) for entry in stored["tasks"]],
         }
         return cls(**stored | parts)
+
+
+def _counted(region: dict[str, list[int]] | None) -> Any:
+    """A block's first units, which under the damped projection are all of them, are stored as their number."""
+    return region and {key: len(own) if own == list(range(len(own))) else own for key, own in region.items()}
+
+
+def _spelt_out(region: Any) -> Any:
+    return region and {key: list(range(own)) if isinstance(own, int) else own for key, own in region.items()}
 
 
 def is_sealed(stored: dict[str, Any]) -> bool:

@@ -45,7 +45,7 @@ from parsp_mm.store.undoing import steps_before, truncate
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.general import OWN_ANCHOR, General
 from parsp_mm.training.loop import Training
-from parsp_mm.training.rebuilding import rebuilt_memory
+from parsp_mm.training.rebuilding import mend_memory
 from parsp_mm.training.scoring import Scored, Scorer
 from parsp_mm.training.workspace import Workspace
 
@@ -226,8 +226,7 @@ class Course:
         return backbone
 
     def mend_memory(self) -> None:
-        if self.record.memory and not self.run.can_read(self.record.memory):
-            self.run.add(self.record.memory, rebuilt_memory(self.run, self.load_base, self.scorer.known))
+        mend_memory(self.run, self.backbone, self.load_base, self.scorer.known)
 
     def protect_something(self) -> None:
         is_bare = self.method.protects_anchors and self.record.memory is None and not self.backbone.task_heads
