@@ -59,7 +59,7 @@ def test_a_spread_model_learns_as_on_the_host(name):
         pytest.importorskip("peft")
 
     def taught(place):
-        learner = Learner(place(tiny.model()), tiny.tokenizer(), method=METHODS[name], training={"drift_target": 1e-9})
+        learner = Learner(place(tiny.model()), tiny.tokenizer(), method=METHODS[name])
         return losses_of(learner, [tiny.task(one, 8) for one in ("colours", "animals")]), learner
 
     expected, _ = taught(lambda model: model)

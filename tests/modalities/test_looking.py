@@ -7,9 +7,9 @@ import torch
 
 import tiny_media
 from parsp_mm import Example, Learner, Task
-from parsp_mm.protection.region import region_size
-from parsp_mm.modalities.boxes.taught_heads import looking_heads
 from parsp_mm.modalities.boxes.looking import graded_losses
+from parsp_mm.modalities.boxes.taught_heads import looking_heads
+from parsp_mm.protection.region import region_size
 from parsp_mm.training.loop import answer_loss
 
 

@@ -14,18 +14,18 @@ import tiny_media
 from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, iou
 from parsp_mm.data.media.coverage import CoverageMap
+from parsp_mm.modalities.boxes.looking import graded_losses, watch
+from parsp_mm.modalities.boxes.maps import digit_tokens, map_losses, map_targets, with_decoy
+from parsp_mm.modalities.boxes.matching import matching_loss
+from parsp_mm.modalities.boxes.taught_heads import looking_heads, matching_gains, matching_heads, taught_region
+from parsp_mm.modalities.boxes.trimming import RIDGES, trim_matching
 from parsp_mm.model.loading import bind
 from parsp_mm.model.losses import summed_loss
 from parsp_mm.model.wording import keep_wording, wording_of
 from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.region import region_size
-from parsp_mm.modalities.boxes.taught_heads import looking_heads, matching_gains, matching_heads, taught_region
-from parsp_mm.modalities.boxes.trimming import RIDGES, trim_matching
 from parsp_mm.protection.updates import ConstrainedUpdate
-from parsp_mm.modalities.boxes.looking import graded_losses, watch
 from parsp_mm.training.loop import answer_loss
-from parsp_mm.modalities.boxes.maps import digit_tokens, map_losses, map_targets, with_decoy
-from parsp_mm.modalities.boxes.matching import matching_loss
 
 SIZE, MAP = (640, 320), CoverageMap(side=8)
 

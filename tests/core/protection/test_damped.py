@@ -1,79 +1,132 @@
 import json
 from collections import Counter
 
+import peft
 import pytest
 import scipy.linalg
 import torch
 
 import tiny
-import tiny_media
 from parsp_mm import Learner, ParspError
 from parsp_mm.model.batches import Encoded, across_answers
+from parsp_mm.model.blocks import Slice
 from parsp_mm.model.own_text import packaged_prompts
-from parsp_mm.protection import drift, moments
-from parsp_mm.protection.deltas import Delta
-from parsp_mm.protection.moments import Moments, kinds_of_positions, observe, upper_blocks
+from parsp_mm.protection import damped, drift, tiles
+from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
+from parsp_mm.protection.deltas import merged
+from parsp_mm.protection.gains import held_out_gains
+from parsp_mm.protection.objectives import Objective
+from parsp_mm.protection.tiles import Moment
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.training.session import Session
 
 
-def remembered(backbone, rows):
-    return Moments(rows=99, positions=None, layer_share=0.3).remember(backbone, rows, 0)
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def naive_keys(backbone, rows):
-    """By kind, the last layer's neurons at every position, from the model's own forward pass."""
-    keys, seen = {}, []
-    with backbone.blocks[-1].output.module.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
-        for index, (row, kinds) in enumerate(zip(rows, kinds_of_positions(rows), strict=True)):
-            backbone.model(torch.tensor([row.inputs]))
-            for key, kind in zip(seen[-1].detach(), kinds, strict=True):
-                if kind != "shared" or index == 0:
-                    keys.setdefault(kind, []).append(key / key.norm())
-    return {kind: torch.stack(some) for kind, some in keys.items()}
+def layer_on(matrix, rank=6, sketch=None):
+    """With the old inputs' moment, as the directions saw it."""
+    new, old = noise(rank, matrix.columns), noise(200, matrix.columns, seed=1)
+    directions = Directions.find(new, Moment.of(old), [Moment.of(noise(9, matrix.rows, seed=2))], rank, 0)
+    ridge = damped.RIDGE * new.square().sum() / matrix.columns * torch.eye(matrix.columns)
+    return DampedLayer(Slice(matrix, 1, torch.arange(matrix.columns)), directions, sketch, 0.3), old.T @ old + ridge
 
 
-def second_moment(keys, energy):
-    return sum(energy[kind] * keys[kind].T @ keys[kind] / len(keys[kind]) for kind in energy)
+@pytest.mark.parametrize("side", [50, 17])
+def test_the_directions_are_generalised_eigenvectors(side, monkeypatch):
+    monkeypatch.setattr(tiles, "WIDEST_TILE", side)
+    new, old = noise(12, 50), noise(90, 50, seed=1) * torch.linspace(0.1, 3, 50)
+    is_kept = torch.arange(50)[:, None] // side == torch.arange(50) // side
+    wanted, against = new.T @ new, old.T @ old * is_kept + damped.RIDGE * new.square().sum() / 50 * torch.eye(50)
+    gains = torch.tensor(scipy.linalg.eigh(wanted.double(), against.double(), eigvals_only=True)).flip(0)[:8].float()
+    found = Directions.find(new, Moment.of(old), [Moment.of(old)], 8, 0)
+    torch.testing.assert_close(found.old_shares, 1 / (1 + gains), atol=1e-4, rtol=1e-3)
+    for moment, energies in ((against, found.old_shares), (wanted, 1 - found.old_shares)):
+        torch.testing.assert_close(found.vectors @ moment @ found.vectors.T, energies.diag(), atol=1e-3, rtol=0)
 
 
-def test_the_moment_and_the_directions_are_those_of_the_formulas():
+def test_the_penalty_is_the_change_weighed_by_both_moments():
+    layer, inputs = layer_on(tiny.adapter().blocks[-1].output)
+    felt = noise(9, 48, seed=2)
+    gradients = felt.T @ felt / felt.square().sum() + damped.EVEN * torch.eye(48) / 48
+    layer.free.data = noise(48, 6, seed=3)
+    change, penalty = layer.delta().dense(), DampedUpdate([layer], 7.0, 1.0).penalty()
+    assert penalty.item() == pytest.approx(7 * float((gradients @ change @ inputs @ change.T).trace()), rel=5e-3)
+    torch.testing.assert_close(7 * layer.slope(), torch.autograd.grad(penalty, layer.free)[0])
+
+
+@pytest.mark.parametrize("bound", [0.1, 1e6])
+def test_an_update_is_shrunk_to_the_bound_on_the_step_that_it_moves_most(bound):
+    sketch = noise(80, 3, 4, seed=4) * torch.tensor([1.0, 3.0, 2.0])[:, None]
+    layer, _ = layer_on(tiny.adapter().blocks[-1].output, sketch=sketch)
+
+    def moved():
+        return [float((layer.delta().dense() @ sketch[:, step]).norm()) for step in range(3)]
+
+    layer.free.data = noise(48, 6, seed=3)
+    before = moved()
+    DampedUpdate([layer], 1.0, bound).keep_within_bound()
+    assert moved() == pytest.approx([one * min(1, bound / max(before)) for one in before], rel=5e-3)
+    assert max(moved()) <= bound
+
+
+def test_a_layers_gain_is_what_a_step_on_half_of_the_rows_does_for_the_others():
     backbone = tiny.adapter()
-    old, new = tiny.encoded(backbone, "colours", 12), tiny.encoded(backbone, "animals", 12)
-    memory, keys = remembered(backbone, old), naive_keys(backbone, new)
-    moment = second_moment(naive_keys(backbone, old), moments.ENERGY)
-    torch.testing.assert_close(memory.tensors["2.mlp_out.moment"], moment, atol=1e-4, rtol=1e-3)
+    rows = sorted(tiny.encoded(backbone, "colours", 8), key=lambda row: row.targets)
+    layers = [layer_on(block.output)[0] for block in backbone.blocks[-3:]]
+    found = held_out_gains(Objective(backbone), layers, rows, 0.0, 0)
 
-    held = second_moment(keys, {"prompt": moments.ENERGY["prompt"], "shared": len(keys["shared"])})
-    against = moment + held + torch.eye(80) * moments.RIDGE / 80
-    wanted = second_moment(keys, {kind: moments.ENERGY[kind] for kind in ("deciding", "answer")})
-    (activity,) = observe(backbone, upper_blocks(backbone, 0.3), new, None, 0).values()
-    found = memory.directions("2.mlp_out", activity, 10, 0)
-    gains = scipy.linalg.eigh(wanted.double().numpy(), against.double().numpy(), eigvals_only=True)[::-1][:10]
-    assert found.gains.tolist() == pytest.approx(gains, rel=1e-2)
-    torch.testing.assert_close(found.vectors @ against @ found.vectors.T, torch.eye(10), atol=1e-2, rtol=0)
+    def loss(some):
+        logits = [backbone.model(torch.tensor([row.inputs])).logits[0, row.predicting] for row in some]
+        targets = torch.tensor([target for row in some for target in row.targets])
+        return torch.nn.functional.cross_entropy(torch.cat(logits), targets, reduction="sum")
 
-
-def test_the_scale_is_the_length_of_the_residual_stream_over_that_of_the_units():
-    backbone = tiny.adapter()
-    rows, (block,) = tiny.encoded(backbone, "colours", 1), upper_blocks(backbone, 0.3)
-    lengths = []
-    for module in (block.residual, block.output.module):
-        with module.register_forward_pre_hook(lambda _, args: lengths.append(args[0].detach().norm(dim=-1).median())):
-            backbone.model(torch.tensor([rows[0].inputs]))
-    scale = remembered(backbone, rows).tensors[f"{block.output.source}.scale"]
-    assert float(scale) == pytest.approx(float(lengths[0] / lengths[1]), rel=1e-4)
+    backbone.model.requires_grad_(True)
+    for layer, gain in zip(layers, found, strict=True):
+        weight, (writing,) = layer.part.matrix.module.weight, layer.writing
+        first, second = (torch.autograd.grad(loss(half), weight)[0] for half in (rows[::2], rows[1::2]))
+        step = writing @ writing.T @ first @ layer.vectors.T @ layer.vectors
+        assert gain == pytest.approx(float((step * second).sum()), rel=1e-2)
 
 
-def test_the_sketch_estimates_the_disturbance():
-    backbone = tiny.adapter()
-    memory = remembered(backbone, rows := tiny.encoded(backbone, "colours", 12))
-    energy = {kind: moments.ENERGY[kind] for kind in ("deciding", "answer")}
-    moment = second_moment(naive_keys(backbone, rows), energy) / sum(energy.values())
-    change = torch.randn(48, 80, generator=torch.Generator().manual_seed(0))
-    exact = (change @ moment @ change.T).trace().sqrt() / memory.tensors["2.mlp_out.scale"]
-    assert memory.disturbance({"2.mlp_out.0": Delta(values=change)}) == pytest.approx([float(exact)], rel=0.35)
+def test_the_region_is_the_blocks_that_gain_most(monkeypatch):
+    def by_key(_, layers, *__):
+        return [float(layer.key in ("0.mlp_out.0", "2.attn_out.0")) for layer in layers]
+
+    monkeypatch.setattr("parsp_mm.methods.damping.held_out_gains", by_key)
+    session = Session(tiny.learner(method={"layer_share": 1, "region_share": 0.3})._course, tiny.task("colours"))
+    session.discard()
+    assert session.update.region == {"0.ffn": list(range(80)), "2.attention": list(range(4))}
+
+
+def test_what_is_merged_is_what_was_trained():
+    course, tokens = tiny.learner(method={})._course, torch.tensor([[5, 80, 91]])
+    model, session = course.backbone.model, Session(course, tiny.task("colours"))
+    with torch.no_grad():
+        before = model(tokens).logits
+        for one in session.parameters:
+            one.copy_(0.003 * noise(*one.shape))
+        trained, deltas = model(tokens).logits, session.update.deltas()
+        session.discard()
+        with merged(course.backbone.weights, deltas, keep=False):
+            assert (model(tokens).logits - trained).norm() < 2e-3 * (trained - before).norm()
+
+
+def test_a_run_stores_its_blocks_as_counts_and_exports_as_an_adapter(model_folder, tmp_path, no_figures):
+    learner = Learner.from_pretrained(model_folder)
+    for name, rows in (("colours", 4), ("animals", 16)):
+        learner.learn(tiny.task(name, rows))
+    learner.save(run := tmp_path / "run")
+    regions = [task.region for task in learner._course.record.tasks]
+    counts = [{key: 80 if key.endswith("ffn") else 4 for key in region} for region in regions]
+    assert [task["region"] for task in json.loads((run / "run.json").read_text())["tasks"]] == counts
+    assert [task.region for task in RunFolder.open(run).record.tasks] == regions
+    assert audit_run(run).failures == []
+    learner.export(tmp_path / "adapter", lora=True, rank=64)
+    served, tokens = peft.PeftModel.from_pretrained(tiny.model(), tmp_path / "adapter"), torch.tensor([[5, 80, 91]])
+    torch.testing.assert_close(served(tokens).logits, learner.model(tokens).logits, atol=1e-3, rtol=1e-3)
 
 
 def test_drift_is_the_divergence_from_the_base(monkeypatch):
@@ -94,23 +147,12 @@ def test_no_update_passes_the_bound_and_the_audit_holds_it_to_that(model_folder,
     learner = Learner.from_pretrained(model_folder, method={"max_disturbance": 0.01})
     learner.learn(tiny.task("colours"))
     task = learner._course.record.tasks[0]
-    assert max(task.disturbance.values()) == pytest.approx(0.01, rel=1e-3)
+    assert 0.0099 < (moved := max(task.disturbance.values())) <= 0.01
     learner.save(tmp_path)
     assert (audit_run(tmp_path).promises, audit_run(tmp_path).failures) == (("region", "bounded disturbance"), [])
     task.method["max_disturbance"] = 0.005
     learner.save(tmp_path)
-    assert "it disturbs the model's own conversations by 0.01" in audit_run(tmp_path).failures[0]
-
-
-def test_a_region_that_stays_is_stored_once(tmp_path):
-    learner = tiny.learner(method={}, training={"epochs": 1})
-    for name in ("colours", "animals"):
-        learner.learn(tiny.task(name))
-    learner.save(tmp_path)
-    region = learner._course.record.tasks[1].region
-    stored = json.loads((tmp_path / "run.json").read_text())
-    assert [task["region"] for task in stored["tasks"]] == [region, "as before"]
-    assert [task.region for task in RunFolder.open(tmp_path).record.tasks] == [region, region]
+    assert f"it disturbs the model's own conversations by {moved:.3g}" in audit_run(tmp_path).failures[0]
 
 
 @pytest.mark.parametrize("key", [{"rank": 127}, {"optimiser": "sgd"}, {"sparsity": 0.05}])
@@ -122,7 +164,7 @@ def test_no_key_chooses_the_projection_in_silence(key):
 
 def test_no_key_is_ignored(parsp, config):
     with pytest.raises(ParspError, match="max_disturbance is a key of projection: damped"):
-        Learner(tiny_media.model("idefics3"), tiny_media.processor("idefics3"), method={"max_disturbance": 0.5})
+        tiny.learner(method={"projection": "hard", "max_disturbance": 0.123})
     with pytest.raises(ParspError, match="weight_decay has no effect"):
         tiny.learner().configure(training={"weight_decay": 0.1})
     assert "is a key of projection: hard" in parsp("run", config, "--dry-run", "--set", "method.rank=4").err
@@ -130,22 +172,10 @@ def test_no_key_is_ignored(parsp, config):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "qwen3_5_text"])
 def test_it_learns_on_other_layouts(family):
-    learner, task = tiny.learner(family, method={"max_disturbance": 1}), tiny.task("colours", metric="nll")
+    learner, task = tiny.learner(family, method={}), tiny.task("colours", metric="nll")
     before = learner.evaluate(task)
     assert learner.learn(task)["colours"] < before
     assert learner.results["drift"][0] > 0
-
-
-def test_a_small_task_is_restrained_to_its_allowance_but_never_out_of_an_answer():
-    def taught(allowance, **keys):
-        learner = tiny.learner(method={"allowance": allowance, "max_disturbance": 1} | keys, training={"batch_size": 8})
-        learner.learn(tiny.task("colours"))
-        return learner._course.record.tasks[0]
-
-    unanswered = taught(0.003, lr=1e-4)
-    assert unanswered.train_score == 0
-    assert unanswered.disturbance["the model's own conversations"] == pytest.approx(0.003, rel=0.03)
-    assert taught(0.003, **tiny.METHOD).train_score >= taught(None, **tiny.METHOD).train_score > 50
 
 
 def test_another_trainers_gradients_carry_the_penalty():

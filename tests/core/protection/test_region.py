@@ -64,3 +64,11 @@ def test_a_region_in_the_lowest_layers_ignores_their_scores_and_meets_its_budget
     region = select(ADAPTER, {block: block.layer - 4.5 for block in ADAPTER.blocks}, in_order, sparsity, lowest=True)
     assert layers(region, "ffn") == layers(region, "attention") == wanted
     assert region_size(ADAPTER, region) / ADAPTER.size == pytest.approx(sparsity, abs=0.005)
+
+
+def test_a_cost_on_depth_trades_score_for_a_higher_floor_at_the_same_size():
+    adapter = tiny.adapter(num_hidden_layers=8)
+    scores = {block: [0, 10, 1, 1, 9, 1, 10, 2][block.layer] for block in adapter.blocks}
+    regions = [select(adapter, scores, lambda block, _: list(range(block.units)), 0.0625, cost) for cost in (0, 0.2, 5)]
+    assert [{int(key.partition(".")[0]) for key in region} for region in regions] == [{1, 6}, {4, 6}, {6, 7}]
+    assert len({region_size(adapter, region) for region in regions}) == 1
