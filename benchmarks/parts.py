@@ -134,7 +134,7 @@ def rounding(rows: int = 256) -> Results:
     """What a merge into bf16 would lose. One run is scaled to each rate, since such small steps add up linearly."""
     backbone, rate = plain_backbone(), 3e-5
     some = encoded(backbone, dbpedia(rows, shared_prefix=False))
-    update = make_method({"null_space": False, "calibration_rows": 16}).begin(
+    update = make_method({"projection": "hard", "null_space": False, "calibration_rows": 16}).begin(
         Lesson(adapter=backbone, rows=some, seed=0)
     )
     with attached(backbone, update, 0) as parameters:

@@ -1,4 +1,4 @@
-# The cognitive-anchor study, sized for two CPU cores. anchor-rates chose the rates. docs/benchmarks.md lists the data.
+# The cognitive-anchor study, sized for two CPU cores. The rates were chosen on held-out pictures. docs/benchmarks.md lists the data.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 training: {epochs: 1, looking_weight: 0, rows_per_medium: 16}
 
@@ -35,7 +35,7 @@ tasks:
 
 grid:
   methods:
-    - &parsp {label: parsp, lr: 1e-3, sparsity: 0.17, calibration_rows: 32, memory_rows: 96}
+    - &parsp {label: parsp, projection: hard, lr: 1e-3, sparsity: 0.17, calibration_rows: 32, memory_rows: 96}
     - {<<: *parsp, label: mask-only, lr: 1e-3, null_space: false}
     - {label: lora, name: lora, lr: 3e-3}
     - {label: full, name: full, lr: 1e-4}

@@ -30,4 +30,4 @@ grid:
     - parsp
     - {label: lora, name: lora, lr: 2e-3}
     - {label: full, name: full, lr: 1e-4}
-    - {label: mask-only, null_space: false}
+    - {label: mask-only, projection: hard, null_space: false}

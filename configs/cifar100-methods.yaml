@@ -1,4 +1,5 @@
-# cifar100-small under every method. cifar100-rates chose the settings; er-res and a-gem keep a tenth of the supplement's rows.
+# cifar100-small under every method. The settings were chosen on held-out pictures.
+# er-res and a-gem keep a tenth of the supplement's rows.
 extends: cifar100-small
 scoring: ends
 grid:

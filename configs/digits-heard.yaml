@@ -14,4 +14,4 @@ tasks:
   - {name: written, options: {as_text: true}}
 grid:
   # Attribution places the region, as it does in digits-seen.
-  methods: [{label: parsp, media_layers: attributed}, lora]
+  methods: [{label: parsp, projection: hard, media_layers: attributed}, lora]

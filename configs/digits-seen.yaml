@@ -6,4 +6,4 @@ tasks:
   - {name: drawn, test: drawn}
   - {name: typed, test: drawn, options: {as_text: true}}
 grid:
-  methods: [parsp, lora]
+  methods: [{label: parsp, projection: hard}, lora]

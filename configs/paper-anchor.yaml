@@ -28,4 +28,4 @@ tasks:
     test: ${PARSP_DATA}/vision/AGD20K/Seen#70-100%
 
 grid:
-  methods: [parsp, {label: mask-only, null_space: false}, lora, full]
+  methods: [{label: parsp, projection: hard}, {label: mask-only, projection: hard, null_space: false}, lora, full]

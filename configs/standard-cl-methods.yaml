@@ -1,4 +1,5 @@
-# The stream of standard-cl-small under five methods, with less scoring. standard-cl-rates chose the baselines' rates.
+# The stream of standard-cl-small under the paper's methods, with less scoring.
+# The baselines' rates were chosen on validation rows.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 training: {epochs: 1}
 zero_shot: false
@@ -35,7 +36,12 @@ tasks:
 grid:
   methods:
     - {label: parsp, projection: hard}
+    - {label: parsp damped}
     - {label: lora, name: lora, lr: 1e-3}
+    - {label: lora+replay, name: lora, lr: 1e-3, replay: 0.02}
+    - {label: o-lora, name: o-lora, lr: 3e-3}
+    - {label: data, name: data, lr: 3e-3}
+    - {label: osf, name: osf, lr: 3e-5}
     - {label: mask-only, name: parsp, projection: hard, null_space: false, lr: 3e-4}
     - {label: full, name: full, lr: 3e-5}
     - {label: parsp-paper, name: parsp-paper, lr: 1e-3}

@@ -1,7 +1,7 @@
 """What the rows of a label have in common, and rows made up from that.
 
-A task never sees the labels that come later, and no moment says where one label should end and another begin. Rehearsing
-made-up rows beside the new ones does.
+A task never sees the labels that come later, and no moment says where one label should end and another begin.
+Rehearsing made-up rows beside the new ones does.
 """
 
 import random
