@@ -9,7 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import tiny
 from parsp_mm import Example, Learner, Task
+from parsp_mm.methods.parsp import Parsp
+from parsp_mm.protection import tiles
+from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.moments import Moments
+from parsp_mm.store import first_moments
+from parsp_mm.store.audit import audit_run
+from parsp_mm.store.folder import RunFolder
+from parsp_mm.training.loop import Training
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "expected.json").read_text())
@@ -76,3 +85,70 @@ def test_a_file_that_now_reads_otherwise_is_scored_on_the_rows_that_the_run_stor
     learner = Learner.load(copies / "format-4/first-reading")
     scores = learner.learn(Task("new", [Example("red", "warm")], lr=1e-12))
     assert scores["passages"] == pytest.approx(learner.results["matrix"][0][0], abs=1e-5)
+
+
+def without_old_rows(copies):
+    for name in ("colours", "animals"):
+        (copies / f"format-4/data/{name}.jsonl").unlink()
+    return copies / "format-4/damped"
+
+
+def test_a_damped_run_takes_todays_prices_and_keeps_what_means_the_same(copies):
+    record = RunFolder.open(copies / "format-4/corrected").record
+    usual = Parsp(projection="damped", lr=0.01, layer_share=0.5).to_dict() | {"name": "parsp"}
+    assert [place.method for place in (record.setup, *record.steps)] == [usual] * (1 + len(record.steps))
+    assert Training(**record.setup.training) == Training(epochs=30)
+    assert {task.residual_bound for task in record.tasks} == {10}
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_an_old_memory_is_rebuilt_or_converted_and_the_old_bound_is_still_audited(has_rows, copies):
+    run = copies / "format-4/damped" if has_rows else without_old_rows(copies)
+    before = audit_run(run).table.rows
+    learner = Learner.load(run)
+    learner.learn(tiny.task("sizes"))
+    record, memory = learner._course.record, learner._course.memory()
+    assert len(memory.prototypes) == (6 if has_rows else 2)
+    assert list(record.tasks[-1].disturbance) == [entry.name for entry in record.remembered[:-1]]
+    learner.save(run)
+    assert (audit_run(run).failures, audit_run(run).table.rows[:2]) == ([], before)
+    record.tasks[1].residual_bound = 0.9 * max(record.tasks[1].disturbance.values())
+    learner.save(run)
+    assert [failure.partition(" by ")[0] for failure in audit_run(run).failures] == [
+        f"animals: it disturbs {max(record.tasks[1].disturbance, key=record.tasks[1].disturbance.get)}"
+    ]
+
+
+def test_a_converted_memory_weighs_a_change_as_a_rebuilt_one_does(copies):
+    def memory():
+        course = Learner.load(copies / "format-4/damped")._course
+        course.mend_memory()
+        return course.backbone, course.memory()
+
+    backbone, rebuilt = memory()
+    without_old_rows(copies)
+    _, converted = memory()
+    assert converted.matrices(backbone) == rebuilt.matrices(backbone)
+    for matrix in rebuilt.matrices(backbone):
+        new, old = (one.moment(matrix, "inputs").tiles.flatten() for one in (rebuilt, converted))
+        assert torch.cosine_similarity(new, old, dim=0) > 0.7 and 1 / 4 < old.norm() / new.norm() < 4
+        change = {matrix.key: Delta(values=torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0)))}
+        assert converted.disturbance(change) == pytest.approx(rebuilt.disturbance(change), rel=0.75)
+
+
+def test_channels_that_an_old_memory_left_out_cost_more_than_any_that_it_has(monkeypatch):
+    monkeypatch.setattr(first_moments, "MOST_CHANNELS", 20)
+    monkeypatch.setattr(tiles, "WIDEST_TILE", 30)
+    backbone, keys = tiny.adapter(), torch.randn(5, 20, generator=torch.Generator().manual_seed(0))
+    old = {"2.mlp_out.moment": keys.T @ keys, "2.mlp_out.sketch": torch.ones(20, 1, 8)}
+    memory = Moments(rows=1, positions=None, layer_share=1, tensors=first_moments.converted(backbone, old))
+    (matrix,) = memory.matrices(backbone)
+    found, is_seen = (
+        torch.block_diag(*memory.moment(matrix, "inputs").tiles)[:80, :80].float(),
+        torch.arange(80) % 4 == 0,
+    )
+    owners = torch.arange(0, 80, 4) // 27
+    expected, seen = keys.T @ keys * (owners[:, None] == owners), found[is_seen][:, is_seen]
+    torch.testing.assert_close(seen / seen.trace(), expected / expected.trace(), atol=1e-3, rtol=0)
+    assert found.diagonal()[~is_seen].min() > seen.trace()
+    assert memory.sketch(matrix.key).flatten(1).any(dim=1).tolist() == is_seen.tolist()

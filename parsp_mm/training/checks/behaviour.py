@@ -14,10 +14,12 @@ from parsp_mm.methods.method import Lesson, make_method
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.loading import bind, load_weights
 from parsp_mm.model.losses import summed_loss, target_losses
 from parsp_mm.model.media_backbone import MediaBackbone
+from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.deltas import merged, reverting
 from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.promises import LEAK_LIMIT, merge_and_measure
@@ -35,11 +37,18 @@ def can_share_prefixes(backbone: Backbone, rows: Sequence[Encoded]) -> bool:
     """Not if anything but attention mixes positions, or if attention does not go through transformers' interface."""
     expected = answer_logits(backbone, rows, plain=True)
     try:
-        return agree(backbone, answer_logits(backbone, rows), expected)
+        with console.capture():
+            ways = None, keep_prompts(backbone, rows)
+        return all(agree(backbone, _logits_beside(backbone, rows, kept), expected) for kept in ways)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, KeyError, IndexError, AttributeError):
         return False
+
+
+def _logits_beside(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts | None) -> torch.Tensor:
+    with backbone.keeping(kept):
+        return answer_logits(backbone, rows)
 
 
 def cached_equals_own(backbone: Backbone, _: Sequence[Encoded]) -> None:

@@ -82,7 +82,7 @@ def test_long_clips_are_left_out_only_on_request_and_counted(tmp_path, capsys):
     ],
 )
 def test_only_a_decoder_that_never_heard_learns_in_its_lowest_layers(name, keys, settled):
-    assert Parsp(**keys).settled(tiny_media.adapter(name)).media_layers == settled
+    assert Parsp(projection="hard", **keys).settled(tiny_media.adapter(name)).media_layers == settled
 
 
 def test_rows_with_clips_take_the_lowest_layers_and_text_those_that_attribution_finds(tmp_path):
@@ -90,7 +90,7 @@ def test_rows_with_clips_take_the_lowest_layers_and_text_those_that_attribution_
     backbone = tiny_media.adapter("parsp_joined_speech", text_config=deep)
 
     def region(media_layers, rows):
-        method = Parsp(media_layers=media_layers).settled(backbone)
+        method = Parsp(projection="hard", media_layers=media_layers).settled(backbone)
         return method.begin(Lesson(adapter=backbone, rows=list(map(backbone.encode, rows)), seed=0)).region
 
     heard = [Example("what", word, audio=path) for word, path in tiny_media.clips(tmp_path).items()]

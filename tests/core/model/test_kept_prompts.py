@@ -8,6 +8,7 @@ from parsp_mm.model import prompt_passes
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.checkpointing import set_checkpointing
 from parsp_mm.model.prompt_passes import keep_prompts
+from parsp_mm.training.checks.behaviour import can_share_prefixes
 from parsp_mm.training.checks.check import check_before_training
 
 
@@ -81,3 +82,10 @@ def test_prompts_that_would_not_fit_are_not_kept(monkeypatch):
     assert held <= prompt_passes.kept_bytes(backbone, rows) < 2 * held
     monkeypatch.setattr(prompt_passes, "MOST_BYTES", held - 1)
     assert not keep_prompts(backbone, rows).holds(rows)
+
+
+def test_the_check_finds_a_model_whose_keys_cannot_be_kept():
+    backbone = tiny.adapter()
+    layers = backbone.model.model.layers
+    layers[2].self_attn = layers[1].self_attn
+    assert not can_share_prefixes(backbone, backbone.probe_rows())
