@@ -87,10 +87,11 @@ def test_a_file_that_now_reads_otherwise_is_scored_on_the_rows_that_the_run_stor
     assert scores["passages"] == pytest.approx(learner.results["matrix"][0][0], abs=1e-5)
 
 
-def without_old_rows(copies):
-    for name in ("colours", "animals"):
-        (copies / f"format-4/data/{name}.jsonl").unlink()
-    return copies / "format-4/damped"
+def old_learner(run, *, has_rows):
+    learner = Learner.load(run)
+    if not has_rows:
+        learner._course.record.tasks[0].settings["train"] = str(run / "deleted.jsonl")
+    return learner
 
 
 def test_a_damped_run_takes_todays_prices_and_keeps_what_means_the_same(copies):
@@ -103,9 +104,9 @@ def test_a_damped_run_takes_todays_prices_and_keeps_what_means_the_same(copies):
 
 @pytest.mark.parametrize("has_rows", [True, False])
 def test_an_old_memory_is_rebuilt_or_converted_and_the_old_bound_is_still_audited(has_rows, copies):
-    run = copies / "format-4/damped" if has_rows else without_old_rows(copies)
+    run = copies / "format-4/damped"
     before = audit_run(run).table.rows
-    learner = Learner.load(run)
+    learner = old_learner(run, has_rows=has_rows)
     learner.learn(tiny.task("sizes"))
     record, memory = learner._course.record, learner._course.memory()
     assert len(memory.prototypes) == (6 if has_rows else 2)
@@ -120,15 +121,14 @@ def test_an_old_memory_is_rebuilt_or_converted_and_the_old_bound_is_still_audite
 
 
 def test_a_converted_memory_weighs_a_change_as_a_rebuilt_one_does(copies):
-    def memory():
-        course = Learner.load(copies / "format-4/damped")._course
+    def memory(has_rows):
+        course = old_learner(copies / "format-4/damped", has_rows=has_rows)._course
         course.mend_memory()
         return course.backbone, course.memory()
 
-    backbone, rebuilt = memory()
-    without_old_rows(copies)
-    _, converted = memory()
-    assert converted.matrices(backbone) == rebuilt.matrices(backbone)
+    backbone, rebuilt = memory(True)
+    _, converted = memory(False)
+    assert converted.matrices(backbone) == rebuilt.matrices(backbone) and not converted.prototypes
     for matrix in rebuilt.matrices(backbone):
         new, old = (one.moment(matrix, "inputs").tiles.flatten() for one in (rebuilt, converted))
         assert torch.cosine_similarity(new, old, dim=0) > 0.7 and 1 / 4 < old.norm() / new.norm() < 4
