@@ -26,10 +26,6 @@ class Trace:
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     filled: int = 0
-    columns: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """Of these modules' inputs, only those are kept."""
-    lengths_only: bool = False
-    """Whether all else is kept as [size, 1] lengths."""
 
     @torch.no_grad()
     def record(
@@ -45,11 +41,6 @@ class Trace:
         def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
             tensor = states[0] if isinstance(states, tuple | list) else states
             tensor = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
-            if store is self.inputs and module in self.columns:
-                if len(self.columns[module]) < tensor.shape[1]:
-                    tensor = tensor.index_select(1, self.columns[module].to(tensor.device))
-            elif self.lengths_only:
-                tensor = tensor.float().norm(dim=1, keepdim=True)
             if module not in store:
                 store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
             store[module][span] = tensor

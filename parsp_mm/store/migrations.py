@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from parsp_mm.methods.parsp import DAMPED_KEYS, Parsp
 from parsp_mm.registry import adapters
 
 TRAINING: dict[str, Any] = {
@@ -66,6 +65,7 @@ SIMPLE_DATA = {"low_rank": 2, "high_rank": 8, "components": 2, "orthogonality": 
 IGNORED_WHEN_DAMPED = {"weight_decay": 0.0, "max_grad_norm": 1.0}
 REMOVED_FROM_PARSP = ("breadth", "hold_labels", "hold_outputs", "allowance")
 REMOVED_FROM_TRAINING = ("round_each_task", "drift_target")
+OF_DAMPED = ("layer_share", "directions", "stiffness", "margin", "max_disturbance")
 SAME_MEANING = {"directions": 128, "margin": 8.0}
 """The damped keys whose values carry over, unless they were these defaults."""
 BATCH_SIZE = 8
@@ -137,9 +137,12 @@ def _method_of_format_5(method: dict[str, Any]) -> dict[str, Any]:
         return sizes | {key: value for key, value in method.items() if key != "form" and value is not None}
     if method["name"] not in ("parsp", "parsp-paper"):
         return dict(method)
-    kept = _without(method, (*REMOVED_FROM_PARSP, *DAMPED_KEYS))
+    kept = _without(method, (*REMOVED_FROM_PARSP, *OF_DAMPED))
     if method["projection"] != "damped":
         return kept
+    # Imported late, since it needs torch.
+    from parsp_mm.methods.parsp import DAMPED_KEYS, Parsp
+
     # Prices and bounds were in other units, so they become today's defaults.
     kept |= {key: getattr(Parsp, key) for key in DAMPED_KEYS}
     kept |= {key: method[key] for key, usual in SAME_MEANING.items() if method[key] != usual}

@@ -24,7 +24,7 @@ from parsp_mm.training.checks.layout import answer_logits
 ADAPTERS = {name: adapter for name, adapter in registry.adapters.entries().items() if issubclass(adapter, MediaAdapter)}
 # The whole Omni checkpoint has a test of its own.
 NAMES = [name for name in ADAPTERS if name != "qwen2_5_omni" and not name.endswith("-centred")]
-METHOD = {"sparsity": 0.1, "rank": 8, "lr": 1e-2}
+HARD = {"projection": "hard", "sparsity": 0.1, "rank": 8, "lr": 1e-2}
 
 
 @pytest.fixture(autouse=True)
@@ -39,10 +39,16 @@ def test_the_whole_check_passes_with_media(name):
     assert claims == [*QUICK, f"cached {kinds} features give the model's own logits", *THOROUGH]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_two_tasks_are_learned_with_the_towers_untouched(name, tmp_path, no_figures):
+@pytest.mark.parametrize(
+    ("name", "is_hard"),
+    [(name, False) for name in NAMES]
+    + [
+        (name, True) for name in ("idefics3", "qwen3_vl", "paligemma", "FLMAudio", "qwen2_audio", "parsp_joined_speech")
+    ],
+)
+def test_two_tasks_are_learned_with_the_towers_untouched(name, is_hard, tmp_path, no_figures):
     folder = tiny_media.save(tmp_path / "model", name)
-    method, epochs = (tiny.METHOD, 12) if ADAPTERS[name].is_text_first else (METHOD, 4)
+    method, epochs = (HARD, 4) if is_hard else (tiny.METHOD, 12)
     learner = Learner.from_pretrained(folder, adapter=name, method=method, training={"epochs": epochs})
     towers = torch.nn.ModuleList(map(learner.model.get_submodule, ADAPTERS[name].frozen_encoders))
     before = tiny.weights(towers)

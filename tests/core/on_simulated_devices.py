@@ -69,14 +69,15 @@ def test_a_spread_model_learns_as_on_the_host(name):
     assert found == pytest.approx(expected, abs=0.02)
 
 
-def test_a_spread_model_learns_where_to_look(tmp_path):
+@pytest.mark.parametrize("method", [{}, {"projection": "hard", "sparsity": 0.4, "rank": 8}])
+def test_a_spread_model_learns_where_to_look(method, tmp_path):
     rows = [
         Example(name, image=path, box=(30, 0, 50, 30), request="box")
         for name, path in tiny_media.pictures(tmp_path).items()
     ]
 
     def taught(place):
-        model, method = place(tiny_media.model("idefics3")), {"sparsity": 0.4, "rank": 8}
+        model = place(tiny_media.model("idefics3"))
         return losses_of(
             Learner(model, tiny_media.processor("idefics3"), method=method), [Task("boxes", rows, rows, "grounding")]
         )

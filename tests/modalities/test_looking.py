@@ -7,10 +7,10 @@ import torch
 
 import tiny_media
 from parsp_mm import Example, Learner, Task
+from parsp_mm.modalities.boxes import Boxes
 from parsp_mm.modalities.boxes.looking import graded_losses
 from parsp_mm.modalities.boxes.taught_heads import looking_heads
 from parsp_mm.protection.region import region_size
-from parsp_mm.training.loop import answer_loss
 
 
 def boxed(folder):
@@ -24,7 +24,9 @@ def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
     rows = list(map(backbone.encode, boxed(tmp_path)))
     assert [row.focus for row in rows] == [pytest.approx((1 / 3, 1, 0, 0)), pytest.approx((0, 0, 0.64, 0))]
     with torch.no_grad(), backbone.batch(rows) as batch:
-        found = answer_loss(backbone, batch, looking=3.0) - answer_loss(backbone, batch, looking=1.0)
+        found = Boxes(backbone, 3.0).loss(batch, 0 * batch.weights) - Boxes(backbone, 1.0).loss(
+            batch, 0 * batch.weights
+        )
 
     backbone.model.set_attn_implementation("eager")
     expected, chosen = 0.0, looking_heads(backbone)
@@ -43,7 +45,9 @@ def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
 
 def test_those_heads_join_the_region_within_its_size(tmp_path):
     learner = Learner(
-        tiny_media.model("idefics3"), tiny_media.processor("idefics3"), method={"sparsity": 0.4, "rank": 8}
+        tiny_media.model("idefics3"),
+        tiny_media.processor("idefics3"),
+        method={"projection": "hard", "sparsity": 0.4, "rank": 8},
     )
     learner.learn(Task("boxes", boxed(tmp_path)))
     backbone, region = learner._course.backbone, learner._course.record.tasks[0].region

@@ -14,6 +14,7 @@ import tiny_media
 from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.data.media.boxes import BOX_IN_HALVES, DEFAULT_BOX, iou
 from parsp_mm.data.media.coverage import CoverageMap
+from parsp_mm.modalities.boxes import Boxes
 from parsp_mm.modalities.boxes.looking import graded_losses, watch
 from parsp_mm.modalities.boxes.maps import digit_tokens, map_losses, map_targets, with_decoy
 from parsp_mm.modalities.boxes.matching import matching_loss
@@ -25,7 +26,6 @@ from parsp_mm.model.wording import keep_wording, wording_of
 from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.region import region_size
 from parsp_mm.protection.updates import ConstrainedUpdate
-from parsp_mm.training.loop import answer_loss
 
 SIZE, MAP = (640, 320), CoverageMap(side=8)
 
@@ -160,7 +160,9 @@ def test_the_heads_are_taught_each_digits_own_token(tmp_path):
     backbone = bind("idefics3", *parts())
     rows = [with_decoy(backbone, backbone.encode(one)) for one in boxed(tmp_path)]
     with torch.no_grad(), backbone.batch(rows) as batch:
-        found = answer_loss(backbone, batch, looking=2.0) - answer_loss(backbone, batch, looking=1.0)
+        found = Boxes(backbone, 2.0).loss(batch, 0 * batch.weights) - Boxes(backbone, 1.0).loss(
+            batch, 0 * batch.weights
+        )
 
     backbone.model.set_attn_implementation("eager")
     expected, chosen = 0.0, looking_heads(backbone)
@@ -264,8 +266,8 @@ def test_trimming_is_a_ridge_regression_on_the_pictures_and_the_phrases(tmp_path
     ("epochs", "null_space", "is_trimmed"), [(None, True, True), (1, True, True), (None, False, False)]
 )
 def test_a_task_is_trimmed_unless_nothing_is_protected(tmp_path, monkeypatch, capsys, epochs, null_space, is_trimmed):
-    monkeypatch.setattr("parsp_mm.training.loop.MAP_STEPS", 1)
-    method = {"sparsity": 0.15, "rank": 8, "null_space": null_space}
+    monkeypatch.setattr("parsp_mm.modalities.boxes.MAP_STEPS", 1)
+    method = {"projection": "hard", "sparsity": 0.15, "rank": 8, "null_space": null_space}
     learner = Learner(*parts(layers=30), method=method)
     learner.learn(Task("boxes", boxed(tmp_path), epochs=epochs))
     assert ("is trimmed" in capsys.readouterr().err) == is_trimmed
@@ -293,20 +295,22 @@ def test_the_shuffled_control_gives_each_row_another_picture_and_keeps_its_place
 def test_a_task_of_maps_trains_the_upper_layers_and_is_validated_by_its_own_loss(tmp_path):
     rows = boxed(tmp_path)
     learner = Learner(
-        *parts(layers=6), method={"sparsity": 0.15, "rank": 8, "null_space": False}, training={"epochs": 3}
+        *parts(layers=6),
+        method={"projection": "hard", "sparsity": 0.15, "rank": 8, "null_space": False},
+        training={"epochs": 3},
     )
     learner.learn(Task("boxes", rows, validation=rows))
     backbone, entry = learner._course.backbone, learner._course.record.tasks[0]
     assert min(block.layer for block in backbone.blocks if block.key in entry.region) == 4
     decoys = [with_decoy(backbone, backbone.encode(row)) for row in rows]
-    loss = summed_loss(backbone, decoys, lambda *given: answer_loss(*given, looking=1.0))
+    loss = summed_loss(backbone, decoys, lambda _, batch: Boxes(backbone).loss(batch, 0 * batch.weights))
     assert entry.validation_losses[-1] == pytest.approx(loss / sum(len(row.targets) for row in decoys), rel=1e-3)
     assert entry.validation_losses[-1] < entry.losses[0]
 
 
 @pytest.mark.parametrize(("least", "others", "steps"), [(192, 0, 15), (5, 0, 5), (192, 2, 3)])
 def test_a_task_that_is_mostly_maps_gets_more_epochs(tmp_path, monkeypatch, least, others, steps):
-    monkeypatch.setattr("parsp_mm.training.loop.MAP_STEPS", least)
+    monkeypatch.setattr("parsp_mm.modalities.boxes.MAP_STEPS", least)
     learner = Learner(*parts(), method="lora")
     learner.learn(Task("boxes", boxed(tmp_path) + [Example(f"how many {at}", "7") for at in range(others)]))
     assert len(learner._course.record.tasks[0].losses) == steps

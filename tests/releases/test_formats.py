@@ -120,20 +120,21 @@ def test_an_old_memory_is_rebuilt_or_converted_and_the_old_bound_is_still_audite
     ]
 
 
-def test_a_converted_memory_weighs_a_change_as_a_rebuilt_one_does(copies):
+def test_a_converted_memory_holds_the_directions_of_a_rebuilt_one_at_least_as_firmly(copies):
     def memory(has_rows):
         course = old_learner(copies / "format-4/damped", has_rows=has_rows)._course
         course.mend_memory()
         return course.backbone, course.memory()
 
+    # The scale is measured on general answers, which this tokenizer spells out, so that they feel a change far more.
     backbone, rebuilt = memory(True)
     _, converted = memory(False)
     assert converted.matrices(backbone) == rebuilt.matrices(backbone) and not converted.prototypes
     for matrix in rebuilt.matrices(backbone):
         new, old = (one.moment(matrix, "inputs").tiles.flatten() for one in (rebuilt, converted))
-        assert torch.cosine_similarity(new, old, dim=0) > 0.7 and 1 / 4 < old.norm() / new.norm() < 4
+        assert torch.cosine_similarity(new, old, dim=0) > 0.5 and 1 < old.norm() / new.norm() < 200
         change = {matrix.key: Delta(values=torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0)))}
-        assert converted.disturbance(change) == pytest.approx(rebuilt.disturbance(change), rel=0.75)
+        assert sum(converted.disturbance(change)) > 0.5 * sum(rebuilt.disturbance(change))
 
 
 def test_channels_that_an_old_memory_left_out_cost_more_than_any_that_it_has(monkeypatch):

@@ -5,6 +5,8 @@ import pytest
 
 import tiny
 from parsp_mm import ParspError
+from parsp_mm.protection.moments import GENERAL_SAMPLES
+from parsp_mm.protection.observing import POSITIONS_PER_PASS
 from parsp_mm.studies.grid import dry_run, plan_runs
 
 MISTAKES = {
@@ -155,17 +157,18 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_follows_the_method(parsp,
 def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape, anchors, monkeypatch):
     monkeypatch.chdir(config.parent)
 
-    def subspaces(protects):
-        method = json.dumps({"name": "parsp", "protect_anchors": protects})
+    def subspaces(positions):
+        method = json.dumps({"name": "parsp", "layer_share": 0.3, "memory_positions": positions})
         table = dry_run(plan_runs(str(config), [f"model={shape}", f"anchors={anchors}", f"method={method}"]), None)
         return table.rows[0][table.columns.index("subspaces")]
 
-    # About 11,000 positions of 4,096 neurons and as many channels of heads, in place of a small task's.
-    assert subspaces(True) - subspaces(False) == pytest.approx(11_000 * 8192 * 4 / 2**30, abs=0.02)
+    # Several times a task's positions, of one layer's neurons and heads.
+    one_task = 1000 * (16384 + 48) * 4 / 2**30
+    assert subspaces(2000) - subspaces(1000) == pytest.approx(GENERAL_SAMPLES * one_task, abs=0.02)
 
 
-def test_a_dry_run_counts_the_backward_pass_that_holds_outputs(parsp, config, shape):
-    options = ["--dry-run", "--set", f"model={shape}", "--set", "method=null"]
-    done = parsp("run", config, *options, "--set", "grid.methods=[{hold_outputs: false}, {hold_outputs: true}]")
-    without, held = (float(line.split()[2]) for line in done.out.splitlines() if "seed0" in line)
-    assert without < 2 * 1024 * 3 * 16384 * 4 / 2**30 < held
+def test_a_dry_run_counts_the_backward_pass_that_the_damped_projection_observes(parsp, config, shape):
+    options = ["--dry-run", "--set", f"model={shape}", "--set", "method=null", "--set", "training.batch_size=1"]
+    done = parsp("run", config, *options, "--set", "grid.methods=[lora, parsp]")
+    without, damped = (float(line.split()[2]) for line in done.out.splitlines() if "seed0" in line)
+    assert without < 3 * POSITIONS_PER_PASS * 3 * 16384 * 4 / 2**30 < damped

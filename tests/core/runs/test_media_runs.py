@@ -20,7 +20,7 @@ from parsp_mm.training.loop import _in_runs
 
 VISION = """\
 model: ./model
-method: {sparsity: 0.5, rank: 4, lr: 2e-2}
+method: {projection: hard, sparsity: 0.5, rank: 4, lr: 2e-2}
 training: {epochs: 40, rows_per_medium: 2}
 anchors: [{name: vqa, metric: vqa, train: vqa.jsonl, test: vqa.jsonl}]
 tasks:
@@ -30,7 +30,6 @@ tasks:
 SPEECH = """\
 model: {model}
 join: {{encoder: ./whisper, epochs: 20, lr: 2e-2, tasks: [{{name: hearing, train: naming.jsonl}}]}}
-method: {{sparsity: 0.3, rank: 4, lr: 1e-2}}
 anchors: [{{name: naming, train: naming.jsonl, test: naming.jsonl, metric: wer}}]
 tasks: [{{name: other, train: other.jsonl, test: other.jsonl}}]
 """

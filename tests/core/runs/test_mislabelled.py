@@ -9,6 +9,9 @@ from parsp_mm import Example, Learner, Task
 from parsp_mm.store.audit import audit_run
 from parsp_mm.training.mislabelled import RIDGE, contradicted, votes_of_others
 
+# The number of steps then says how many rows were trained.
+ONE_EPOCH = {"epochs": 1, "batch_size": 8}
+
 
 def clusters(sizes, spread, seed=0):
     generator = torch.Generator().manual_seed(seed)
@@ -59,7 +62,7 @@ def noisy_task(folder, **settings):
 
 
 def test_on_request_a_run_skips_them_and_says_which(model_folder, tmp_path, capsys, no_figures):
-    learner = Learner.from_pretrained(model_folder, training={"epochs": 1, "skip_mislabelled": True})
+    learner = Learner.from_pretrained(model_folder, training=ONE_EPOCH | {"skip_mislabelled": True})
     learner.learn(noisy_task(tmp_path))
     assert "17 of 65 rows look mislabelled" in "".join(capsys.readouterr())
     learner.save(tmp_path / "run")
@@ -71,7 +74,7 @@ def test_on_request_a_run_skips_them_and_says_which(model_folder, tmp_path, caps
 
 @pytest.mark.parametrize(("keys", "corrects", "named"), [({}, False, 17), ({"skip_mislabelled": True}, True, 0)])
 def test_by_default_and_in_a_correction_every_row_is_trained(model_folder, tmp_path, keys, corrects, named):
-    learner = Learner.from_pretrained(model_folder, training={"epochs": 1} | keys)
+    learner = Learner.from_pretrained(model_folder, training=ONE_EPOCH | keys)
     learner.learn(noisy_task(tmp_path, corrects=corrects))
     (task,) = learner._course.record.tasks
     assert (task.skipped_rows, len(task.doubted_rows), len(task.losses)) == ([], named, 9)

@@ -44,7 +44,7 @@ TaskTrainer._validate = dying
 cli.main()
 """
 SHARDED = """
-import os, signal
+import os, signal, sys
 import matplotlib.figure
 from parsp_mm import ranks
 from parsp_mm.cli import commands as cli
@@ -58,9 +58,9 @@ matplotlib.figure.Figure.savefig = lambda *_, **__: None
 finish, record = Session.finish, Trace.record
 
 def traced(self, *arguments):
-    if self.lengths_only:
-        os.write(1, f"traces {len(self.columns)}\\n".encode())
     record(self, *arguments)
+    if sys._getframe(1).f_code.co_name == "answer_inputs":
+        os.write(1, f"traces {len(self.inputs)}\\n".encode())
 
 def watched(self):
     frozen = [one for one in self.backbone.model.parameters() if not one.requires_grad]
@@ -93,8 +93,8 @@ def distance(one, two, base):
 
 def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task(parsp, config, tmp_path):
     base = tiny.weights(tiny.model(num_hidden_layers=10))
-    methods = "[{label: hard, projection: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, {label: damped}, "
-    methods += "{label: killed, projection: hard, rank: 4, lr: 5e-3}]"
+    methods = "[{label: hard, projection: hard, sparsity: 0.3, rank: 12, lr: 1e-2}, "
+    methods += "{label: damped, layer_share: 0.5}, {label: killed, projection: hard, rank: 4, lr: 5e-3}]"
     settings = [f"model={tiny.save(tmp_path / 'deep', num_hidden_layers=10)}", f"grid.methods={methods}", SETTINGS[1]]
     settings += ["training={epochs: 2, batch_size: 8, gradient_accumulation: 3}", "scoring=minimal"]
     options = [word for setting in (*settings, "zero_shot=false") for word in ("--set", setting)]
@@ -102,7 +102,7 @@ def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task
     assert "SIGKILL" in done.stderr, done.stderr
     held = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("holds")]
     assert len(held) >= 10 and max(held) <= 0.6 * sum(one.numel() for one in base.values())
-    # Of the ten matrices that the damped projection trains.
+    # Of the ten matrices that the damped projection may train.
     assert {line for line in done.stdout.splitlines() if line.startswith("traces")} == {"traces 5"}
     assert [task.name for task in RunFolder.open(tmp_path / "two/killed-seed0").record.tasks] == ["colours"]
     for count in ("two", "one"):

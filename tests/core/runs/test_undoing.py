@@ -95,7 +95,7 @@ def test_settings_go_with_the_task_that_brought_them(parsp, run_copy, sizes):
 
 
 def test_in_python_they_do_too_and_later_ones_stay(model_folder):
-    learner = Learner.from_pretrained(model_folder, method={"lr": 1e-2}, training={"epochs": 1})
+    learner = Learner.from_pretrained(model_folder, method={"lr": 1e-2}, training={"epochs": 1, "batch_size": 8})
     learner.configure(method={"lr": 1e-5})
     learner.learn(tiny.task("colours"))
     learner.configure(training={"epochs": 2})
