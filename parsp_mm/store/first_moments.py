@@ -1,7 +1,8 @@
 """The damped memory as format 4 stored it, whose inputs had unit length and whose disturbance was not in nats.
 
-An input's parts were `moment` [channels, channels], `sketch` [channels, steps, 8], `scale`, which was the length of the
-residual stream over that of an input, and sometimes `felt`, a factor of the gradients' moment.
+An input's parts were `moment` [channels, channels], `sketch` [channels, steps, 8], and `scale`, the length of the
+residual stream over that of an input. Some have `felt`, a factor of the gradients' moment, and `means`, the mean
+input at each later token of a label, with `steps`: a digest of the tokens before it, and the token.
 """
 
 import math
@@ -26,6 +27,8 @@ FIRST_SKETCHES = "format-4-sketches.safetensors"
 MOST_CHANNELS = 4096
 ANSWERS_ENERGY = 5.0
 """What the answers of one task put into a moment."""
+LABELS_ENERGY = 20.0
+"""Of the means of labels that begin alike. They cannot be rehearsed, so holding them is all that keeps them."""
 UNSEEN = 100.0
 """Nothing is known of a channel that was not remembered, so it gets this many times the energy of a typical one."""
 
@@ -73,12 +76,19 @@ def converted(backbone: Backbone, old: Mapping[str, Tensor]) -> dict[str, Tensor
 def _converted(block: Block, old: Mapping[str, Tensor], energy: float) -> dict[str, Tensor]:
     matrix, count = block.output, min(block.units, max(1, MOST_CHANNELS // block.unit_width))
     columns = block.columns_of([unit * block.units // count for unit in range(count)])
-    inputs = _tiled(old[f"{matrix.source}.moment"], columns, matrix.columns) * (energy / ANSWERS_ENERGY)
+    inputs = _tiled(_with_labels(old, matrix.source), columns, matrix.columns) * (energy / ANSWERS_ENERGY)
     parts = dict(zip(("inputs", "inputs_unit"), inputs.packed(), strict=True))
     if (felt := old.get(f"{matrix.source}.felt")) is not None:
         parts["gradients"], parts["gradients_unit"] = Moment.of(felt.T).packed()
     sums = old[f"{matrix.source}.sketch"][..., :SKETCHES] * math.sqrt(energy / (SKETCHES * matrix.rows))
     return parts | {"sketch": sums.new_zeros(matrix.columns, *sums.shape[1:]).index_copy(0, columns, sums).bfloat16()}
+
+
+def _with_labels(old: Mapping[str, Tensor], source: str) -> Tensor:
+    if (means := old.get(f"{source}.means")) is None:
+        return old[f"{source}.moment"]
+    _, starts, counts = old[f"{source}.steps"][:, 0].unique(return_inverse=True, return_counts=True)
+    return old[f"{source}.moment"].addmm(means.float().T * (LABELS_ENERGY / counts[starts]), means.float())
 
 
 def _tiled(moment: Tensor, columns: Tensor, width: int) -> Moment:

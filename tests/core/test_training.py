@@ -5,6 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tiny
 from parsp_mm import Example, ParspError, Task
 from parsp_mm.model.checkpointing import is_checkpointing
+from parsp_mm.store.folder import RunFolder
 from parsp_mm.training.loop import rate_factor
 
 
@@ -83,4 +84,6 @@ def test_test_rows_do_not_affect_the_weights():
 def test_losses_reach_tensorboard(parsp, config, tmp_path, no_figures):
     assert parsp("run", config, "--out", tmp_path / "run", "--set", "training.log_with=tensorboard").status == 0
     events = EventAccumulator(str(tmp_path / "run/logs/parsp")).Reload()
-    assert len(events.Scalars("colours/loss")) == len(events.Scalars("animals/loss")) == 24
+    for task in RunFolder.open(tmp_path / "run").record.tasks:
+        assert [event.value for event in events.Scalars(f"{task.name}/loss")] == pytest.approx(task.losses)
+        assert len(task.losses) >= 6

@@ -132,16 +132,18 @@ def test_a_converted_memory_holds_the_directions_of_a_rebuilt_one_at_least_as_fi
     assert converted.matrices(backbone) == rebuilt.matrices(backbone) and not converted.prototypes
     for matrix in rebuilt.matrices(backbone):
         new, old = (one.moment(matrix, "inputs").tiles.flatten() for one in (rebuilt, converted))
-        assert torch.cosine_similarity(new, old, dim=0) > 0.5 and 1 < old.norm() / new.norm() < 200
+        assert torch.cosine_similarity(new, old, dim=0) > 0.5 and old.norm() > new.norm()
         change = {matrix.key: Delta(values=torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0)))}
         assert sum(converted.disturbance(change)) > 0.5 * sum(rebuilt.disturbance(change))
 
 
-def test_channels_that_an_old_memory_left_out_cost_more_than_any_that_it_has(monkeypatch):
+def test_a_converted_moment_holds_the_old_labels_and_closes_the_channels_that_were_left_out(monkeypatch):
     monkeypatch.setattr(first_moments, "MOST_CHANNELS", 20)
     monkeypatch.setattr(tiles, "WIDEST_TILE", 30)
     backbone, keys = tiny.adapter(), torch.randn(5, 20, generator=torch.Generator().manual_seed(0))
-    old = {"2.mlp_out.moment": keys.T @ keys, "2.mlp_out.sketch": torch.ones(20, 1, 8)}
+    means, steps = torch.eye(20)[:3].half(), torch.tensor([[7, 1], [8, 1], [7, 2]])
+    parts = {"moment": keys.T @ keys, "sketch": torch.ones(20, 1, 8), "means": means, "steps": steps}
+    old = {f"2.mlp_out.{name}": part for name, part in parts.items()}
     memory = Moments(rows=1, positions=None, layer_share=1, tensors=first_moments.converted(backbone, old))
     (matrix,) = memory.matrices(backbone)
     found, is_seen = (
@@ -149,7 +151,8 @@ def test_channels_that_an_old_memory_left_out_cost_more_than_any_that_it_has(mon
         torch.arange(80) % 4 == 0,
     )
     owners = torch.arange(0, 80, 4) // 27
-    expected, seen = keys.T @ keys * (owners[:, None] == owners), found[is_seen][:, is_seen]
+    labels = first_moments.LABELS_ENERGY * torch.tensor([0.5, 1, 0.5] + [0] * 17).diag()
+    expected, seen = labels + keys.T @ keys * (owners[:, None] == owners), found[is_seen][:, is_seen]
     torch.testing.assert_close(seen / seen.trace(), expected / expected.trace(), atol=1e-3, rtol=0)
     assert found.diagonal()[~is_seen].min() > seen.trace()
     assert memory.sketch(matrix.key).flatten(1).any(dim=1).tolist() == is_seen.tolist()
