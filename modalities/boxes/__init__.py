@@ -28,7 +28,7 @@ class Boxes(Objective):
     reaches_prompts = True
 
     def suits(self, rows: Sequence[Encoded]) -> bool:
-        return any(row.focus for row in rows)
+        return self.weight > 0 and any(row.focus for row in rows)
 
     def as_trained(self, rows: Sequence[Encoded]) -> list[Encoded]:
         return [with_decoy(self.backbone, row) for row in rows]

@@ -13,11 +13,11 @@ from parsp_mm.console import notice
 from parsp_mm.hashing import sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.batches import Encoded, across_answers
-from parsp_mm.model.blocks import Block, Matrix, Slice
+from parsp_mm.model.blocks import Matrix, Slice
 from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
 from parsp_mm.protection.gains import held_out_gains
-from parsp_mm.protection.moments import Moments
+from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.neighbours import look_alikes
 from parsp_mm.protection.observing import answer_inputs, observe
 from parsp_mm.protection.region import region_slices
@@ -55,7 +55,8 @@ class Damping:
         some = across_answers(rows, self.calibration_rows, lesson.seed)
         some += sample(lesson.sentences, self.calibration_rows, lesson.seed)
         needed = {part.matrix: part for part in region_slices(backbone, objective.units())}
-        offered = [one for one in memory.matrices(backbone) if one in needed or one in _outputs(backbone.blocks)]
+        outputs = {block.output for block in (*upper_blocks(backbone, memory.layer_share), *objective.blocks())}
+        offered = [one for one in memory.matrices(backbone) if one in needed or one in outputs]
         with backbone.keeping(kept):
             inputs = answer_inputs(backbone, offered, some + made_up, memory.positions, lesson.seed)
         found = self._directions(lesson, memory, inputs, offered, some)
@@ -112,10 +113,6 @@ class Damping:
         if self.is_random or self.region_share == 1:
             return [random.Random(lesson.seed + at).random() for at in range(len(layers))]
         return ranks.once(partial(held_out_gains, lesson.objective, layers, rows, self.margin, lesson.seed))
-
-
-def _outputs(blocks: Sequence[Block]) -> set[Matrix]:
-    return {block.output for block in blocks}
 
 
 def _whole(matrix: Matrix) -> Slice:

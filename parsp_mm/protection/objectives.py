@@ -7,11 +7,13 @@ from torch import Tensor
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Batch, Encoded, sent
-from parsp_mm.model.blocks import Matrix
+from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.losses import target_losses
 from parsp_mm.protection.region import Region, region_slices
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import objectives
+
+LOWEST_SHARE = 0.2
 
 
 class Objective:
@@ -42,6 +44,10 @@ class Objective:
         """Those that it must train whole, within that share of the layers' weights."""
         return {}
 
+    def blocks(self) -> list[Block]:
+        """Those that attribution is offered for it, beyond the upper layers'."""
+        return []
+
     def lowest_layer(self) -> int:
         """Below which there is nothing for it to learn."""
         return 0
@@ -54,15 +60,31 @@ class Objective:
         """After our own loop."""
 
 
+@objectives.register("unread-media")
+class UnreadMedia(Objective):
+    """A decoder that was never trained on media learns best from their tokens before its layers have changed them."""
+
+    reaches_prompts = True
+
+    def suits(self, rows: Sequence[Encoded]) -> bool:
+        return bool(self.blocks()) and any(row.media for row in rows)
+
+    def blocks(self) -> list[Block]:
+        if getattr(self.backbone, "decoder_knows_media", True):
+            return []
+        return [block for block in self.backbone.blocks if block.layer < LOWEST_SHARE * len(self.backbone.layouts)]
+
+
 def objective_for(backbone: Backbone, rows: Sequence[Encoded], weight: float) -> Objective:
-    offered = (kind(backbone, weight) for kind in objectives.entries().values() if weight)
+    offered = (kind(backbone, weight) for kind in objectives.entries().values())
     return next((one for one in offered if one.suits(rows)), Objective(backbone))
 
 
 def matrices_of_objectives(backbone: Backbone) -> list[Matrix]:
     """All that some objective may train in this model, so that earlier tasks are remembered there too."""
-    regions = [kind(backbone).units() for kind in objectives.entries().values()]
-    return [part.matrix for region in regions for part in region_slices(backbone, region)]
+    every = [kind(backbone) for kind in objectives.entries().values()]
+    needed = [part.matrix for one in every for part in region_slices(backbone, one.units())]
+    return needed + [block.output for one in every for block in one.blocks()]
 
 
 def handicaps_of(batch: Batch, margin: float) -> Tensor:
