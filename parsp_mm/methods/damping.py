@@ -18,7 +18,7 @@ from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
 from parsp_mm.protection.gains import held_out_gains
 from parsp_mm.protection.moments import Moments, upper_blocks
-from parsp_mm.protection.neighbours import look_alikes
+from parsp_mm.protection.neighbours import misplaced_labels, neighbours
 from parsp_mm.protection.observing import answer_inputs, observe
 from parsp_mm.protection.region import region_slices
 from parsp_mm.protection.rehearsal import made_up_rows
@@ -30,6 +30,8 @@ STEP = 0.1
 PRICE = 0.03
 # The share of that price that a correction pays.
 CORRECTING = 0.3
+# How many times a correction's labels count as old, where they follow general requests.
+MISPLACED = 10
 DIRECTIONS_PER_ROOT_OF_TARGETS = 4
 
 
@@ -85,7 +87,7 @@ class Damping:
         backbone, rows = lesson.adapter, across_answers(lesson.rows, self.calibration_rows, lesson.seed)
         labels, count = memory.prototypes, self.rehearsed_rows
         found = ranks.once(partial(made_up_rows, backbone, labels, rows, count, lesson.seed, corrects=lesson.corrects))
-        return found + (ranks.once(partial(look_alikes, backbone, rows)) if lesson.corrects else [])
+        return found + (ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else [])
 
     def _directions(
         self,
@@ -99,9 +101,14 @@ class Damping:
         objective, targets = lesson.objective, sum(len(row.targets) for row in set(lesson.rows))
         rank = min(self.directions, math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets)))
         seen, found = observe(lesson.adapter, inputs, offered, rows, lesson.seed), {}
+        misplaced, beside = misplaced_labels(lesson.adapter, rows) if lesson.corrects else [], {}
+        if misplaced:
+            at_labels = answer_inputs(lesson.adapter, offered, misplaced, memory.positions, lesson.seed)
+            beside = observe(lesson.adapter, at_labels, offered, misplaced, lesson.seed)
         for matrix in list(seen):
             own = seen.pop(matrix)
             new, held = [own.answers], [own.shared]
+            held += [beside.pop(matrix).answers * MISPLACED**0.5] if misplaced else []
             (new if objective.reaches_prompts else held).append(own.prompts)
             device = matrix.weight.algebra_device
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held).to(device))

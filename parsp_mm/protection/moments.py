@@ -20,7 +20,7 @@ from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.objectives import matrices_of_objectives
 from parsp_mm.protection.observing import POSITIONS_PER_PASS, Activity, answer_inputs, observe
-from parsp_mm.protection.prototypes import Prototype, by_label, prototype_of
+from parsp_mm.protection.prototypes import FEWEST_ROWS, Prototype, by_label, prototype_of
 from parsp_mm.protection.tiles import Moment, stored_bytes
 
 SKETCHES = 4
@@ -70,7 +70,7 @@ class Moments(Memory):
         for matrix in list(seen):
             tensors |= self._added(matrix, seen.pop(matrix), seed)
         labels = by_label(rows) if self.keeps_labels and not self.is_general else []
-        learned = [prototype_of(backbone, sample(own, self.rows, seed)) for own in labels]
+        learned = [prototype_of(backbone, sample(own, self.rows, seed)) for own in labels if self.rows >= FEWEST_ROWS]
         return self._with_shares(tensors).with_prototypes([*self.prototypes, *learned])
 
     def _added(self, matrix: Matrix, activity: Activity, seed: int) -> dict[str, Tensor]:

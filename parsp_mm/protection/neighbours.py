@@ -21,10 +21,6 @@ FEWEST_ROWS, MOST_CHANCE = 3, 0.2
 MOST_CHANCE_OF_LAST = 0.9
 
 
-def look_alikes(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
-    return neighbours(backbone, rows) + misplaced_labels(backbone, rows)
-
-
 @torch.no_grad()
 def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
     """The rows' prompts, with a token of their subject replaced by like ones, and the model's own answers."""

@@ -47,5 +47,5 @@ def test_a_correction_leaves_its_label_alone_after_other_requests(monkeypatch):
         return float((backbone.model(tokens).logits[0, -2:] - before).detach().norm())
 
     held = moved()
-    monkeypatch.setattr(module, "misplaced_labels", lambda *_: [])
+    monkeypatch.setattr("parsp_mm.methods.damping.misplaced_labels", lambda *_: [])
     assert held < 0.5 * moved()
