@@ -154,5 +154,5 @@ class EvenSteps(torch.optim.Optimizer):
             state = self.state[one]
             state["step"] = state.get("step", torch.zeros(())) + 1
             state["mean"] = state.get("mean", torch.zeros_like(one)).lerp(gradient / norm.to(one.device), 1 - MOMENTUM)
-            one.sub_(state["mean"], alpha=length / (1 - MOMENTUM ** float(state["step"])))
+            one.sub_(state["mean"] * (length / (1 - MOMENTUM ** float(state["step"]))))
         self._after_step()
