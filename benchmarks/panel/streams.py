@@ -85,7 +85,8 @@ def tools(split: str, _: int) -> Stream:
     """Its validation rows are training dialogues that it does not train on."""
     dialogues, *others = _config("chat-stream").tasks
     if split != "test":
-        rest = [row for row in replace(dialogues, max_train_rows=24).rows("train") if row not in dialogues.rows("train")]
+        more = replace(dialogues, max_train_rows=24).rows("train")
+        rest = [row for row in more if row not in dialogues.rows("train")]
         dialogues = Task(dialogues.name, dialogues.rows("train"), rest, metric=dialogues.metric)
         others[1:] = [replace(task, test=str(task.test).replace("#test", "#val")) for task in others[1:]]
     template = str(resources.files("trl") / "chat_templates" / "qwen2_5.jinja")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from parsp_mm.hashing import sample
 from parsp_mm.model.batches import Batch, Encoded, sent
+from parsp_mm.model.blocks import Block
 from parsp_mm.model.vision_adapter import VisionAdapter
 from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.region import Region
@@ -50,6 +51,11 @@ class Boxes(Objective):
         adapter = self.backbone.adapter
         has_grid = isinstance(adapter, VisionAdapter) and type(adapter).grid is not VisionAdapter.grid
         return taught_region(self.backbone, most) if has_grid else {}
+
+    def blocks(self) -> Sequence[Block]:
+        units = self.units()
+        taught = [block.layer for block in self.backbone.blocks if block.key in units]
+        return [block for block in self.backbone.blocks if taught and block.layer >= min(taught)]
 
     def lowest_layer(self) -> int:
         return min((block.layer for block in looking_heads(self.backbone)), default=0) * writes_maps(self.backbone)

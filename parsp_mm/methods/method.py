@@ -119,8 +119,7 @@ class Method(ABC):
         """With every default that depends on the model written out, as a run records it."""
         return replace(self, lr=self.learning_rate(backbone))
 
-    @property
-    def schedule(self) -> Schedule:
+    def schedule(self, objective: Objective) -> Schedule:
         return Schedule()
 
     @property

@@ -19,6 +19,7 @@ from parsp_mm.protection.encoders import encoder_region
 from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, ReleasedLayer
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Moments, upper_blocks
+from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
@@ -57,7 +58,7 @@ class Parsp(Method):
     margin: float = 3.0
     """The lead, in nats, that each token of a short answer is trained to have."""
     rehearsed_rows: int = 128
-    """The most rows that are made up for a task from what old labels' rows had in common. With 0, none of that is kept."""
+    """The most rows that a task makes up from what old labels' rows had in common. With 0, none of that is kept."""
     max_disturbance: float = 1.0
     """The bound that the audit checks, in nats."""
     experts: bool = True
@@ -150,10 +151,9 @@ class Parsp(Method):
     def _is_damped(self) -> bool:
         return self.projection == "damped"
 
-    @property
-    def schedule(self) -> Schedule:
+    def schedule(self, objective: Objective) -> Schedule:
         damped = Schedule(least_steps=LEAST_STEPS, targets_per_step=TARGETS_PER_STEP, margin=self.margin)
-        return damped if self._is_damped else Schedule()
+        return damped if self._is_damped and not objective.reaches_prompts else Schedule()
 
     @property
     def writes_own_anchor(self) -> bool:
@@ -165,10 +165,13 @@ class Parsp(Method):
         needs_hard = backbone.task_heads or backbone.encoder_blocks
         if self._is_damped or (self.projection == "auto" and not needs_hard):
             return replace(settled, projection="damped")
-        if self.media_layers == "auto":
-            is_untaught = not getattr(backbone, "decoder_knows_media", True) and not self.depth_cost
-            settled = replace(settled, media_layers="lowest" if is_untaught else "attributed")
+        settled = replace(settled, media_layers=self._media_layers(backbone))
         return replace(settled, projection="hard", sparsity=self.sparsity or SPARSITY)
+
+    def _media_layers(self, backbone: Backbone) -> Literal["attributed", "lowest"]:
+        if self.media_layers != "auto":
+            return self.media_layers
+        return "attributed" if getattr(backbone, "decoder_knows_media", True) or self.depth_cost else "lowest"
 
     def require_use_of(self, training: Mapping[str, Any]) -> None:
         for key, usual in UNUSED_WHEN_DAMPED.items() if self._is_damped else ():
@@ -216,8 +219,16 @@ class Parsp(Method):
         return memory.task_coverage(self.rank, self.max_protected_share) if isinstance(memory, Subspaces) else []
 
     def begin(self, lesson: Lesson) -> Update:
-        if isinstance(lesson.memory, Moments):
-            return self._damping(lesson.adapter).begin(lesson, lesson.memory)
+        backbone, memory = lesson.adapter, lesson.memory
+        if not isinstance(memory, Moments):
+            return self._begin_hard(lesson)
+        if not lesson.objective.reaches_prompts:
+            return self._damping(backbone).begin(lesson, memory)
+        update = self._begin_hard(lesson)
+        update.made_up = self._damping(backbone).made_up(lesson, memory)
+        return update
+
+    def _begin_hard(self, lesson: Lesson) -> Update:
         backbone = lesson.adapter
         region: Region = lesson.scratch.cached_json("region", lambda: self._find_region(lesson))
         counts = [sum(len(region[key]) for key in region if key.endswith(kind)) for kind in ("ffn", "attention")]
@@ -265,12 +276,13 @@ class Parsp(Method):
             exact=self.attribution == "exact",
             depth_cost=self.depth_cost,
             floor=floor,
-            lowest=self.media_layers == "lowest" and any(row.media for row in rows),
+            within=lesson.objective.blocks() if self._is_damped else (),
+            lowest=self._media_layers(backbone) == "lowest" and any(row.media for row in rows),
         )
         return region | {key: sorted({*region.get(key, ()), *heads}) for key, heads in looking.items()}
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
-        bases = self._bases(lesson.memory, slices, restrict=True)
+        bases = self._bases(lesson, slices, restrict=True)
         gains = lesson.objective.gains()
         layers: list[ConstrainedLayer] = []
         for part in slices:
@@ -280,15 +292,13 @@ class Parsp(Method):
                 layers.append(NullSpaceLayer(part, basis.directions if basis else None, gains.get(part.matrix.key)))
         return ConstrainedUpdate(layers)
 
-    def _bases(self, memory: Memory | None, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Basis]:
-        if not isinstance(memory, Subspaces) or not memory.tensors:
+    def _bases(self, lesson: Lesson, slices: Sequence[Slice], *, restrict: bool) -> dict[str, Basis]:
+        if not isinstance(memory := lesson.memory, Subspaces | Moments) or not memory.tensors:
             return {}
+        basis_of = memory.basis if isinstance(memory, Subspaces) else partial(memory.basis, lesson.adapter)
         # Matrices that share an input all take rows, so they share a basis too.
         views = {part.matrix.source: part.index if restrict and part.axis == 1 else None for part in slices}
-        bases = {
-            source: memory.basis(source, columns, self.rank, self.max_protected_share)
-            for source, columns in views.items()
-        }
+        bases = {source: basis_of(source, seen, self.rank, self.max_protected_share) for source, seen in views.items()}
         if clamped := [basis.directions.shape[1] for basis in bases.values() if basis.clamped]:
             notice(
                 f"  {len(clamped)} of {len(bases)} inputs are too narrow for their rank: it is clamped to "
@@ -314,7 +324,7 @@ class ParspAsPrinted(Parsp):
         return round(math.sqrt(self.sparsity or SPARSITY) * backbone.size)
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
-        bases = self._bases(lesson.memory, slices, restrict=False)
+        bases = self._bases(lesson, slices, restrict=False)
         return RectifiedUpdate(
             lesson.adapter, slices, {key: basis.directions for key, basis in bases.items()}, self.mask_again
         )

@@ -78,9 +78,6 @@ class DampedLayer(ConstrainedLayer):
 
     @property
     def written(self) -> Tensor:
-        if self.part.axis == 0:
-            # Of some rows alone, no such root is known.
-            return self.free * math.sqrt(self.part.matrix.rows)
         return (self.writing @ tiled(self.free)).flatten(0, 1)[: len(self.free)]
 
     def added(self, inputs: Tensor) -> Tensor:
@@ -103,7 +100,7 @@ class DampedLayer(ConstrainedLayer):
 
     def delta(self) -> Delta:
         left = (self.written.detach().cpu() * self._scales).half().float()
-        return Delta(left=left, values=self._rounded, rows=self.part.index if self.part.axis == 0 else None)
+        return Delta(left=left, values=self._rounded)
 
 
 class DampedUpdate(ConstrainedUpdate):

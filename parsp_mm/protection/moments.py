@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
+from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
@@ -18,9 +19,10 @@ from parsp_mm.model.blocks import Block, Matrix
 from parsp_mm.model.losses import answered
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.objectives import matrices_of_objectives
+from parsp_mm.protection.objectives import blocks_of_objectives
 from parsp_mm.protection.observing import POSITIONS_PER_PASS, Activity, answer_inputs, observe
 from parsp_mm.protection.prototypes import FEWEST_ROWS, Prototype, by_label, prototype_of
+from parsp_mm.protection.subspaces import Basis
 from parsp_mm.protection.tiles import Moment, stored_bytes
 
 SKETCHES = 4
@@ -37,6 +39,11 @@ def upper_blocks(backbone: Backbone, share: float) -> list[Block]:
     return [block for layout in layouts[-max(1, round(share * len(layouts))) :] for block in layout.blocks]
 
 
+def _readers(blocks: Sequence[Block]) -> dict[str, Matrix]:
+    """By input, the matrix under which it is remembered."""
+    return {matrix.source: matrix for block in blocks for matrix in block.matrices}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Moments(Memory):
     """A matrix's parts: its packed `inputs` and `gradients` with their units, and `sketch` [columns, steps, sketches],
@@ -49,10 +56,8 @@ class Moments(Memory):
 
     def matrices(self, backbone: Backbone) -> list[Matrix]:
         """Those that a task may train. Where something is remembered, they are those in which it is."""
-        offered = [
-            *(block.output for block in upper_blocks(backbone, self.layer_share)),
-            *matrices_of_objectives(backbone),
-        ]
+        offered = [block.output for block in upper_blocks(backbone, self.layer_share)]
+        offered += _readers(blocks_of_objectives(backbone)).values()
         return [one for one in dict.fromkeys(offered) if not self.tensors or f"{one.key}.inputs" in self.tensors]
 
     def moment(self, matrix: Matrix, part: Part) -> Moment:
@@ -60,6 +65,16 @@ class Moments(Memory):
         if name not in self.tensors:
             return Moment.of(torch.zeros(1, matrix.columns if part == "inputs" else matrix.rows, device=device))
         return Moment.unpacked(self.tensors[name], self.tensors[f"{name}_unit"], device)
+
+    def basis(self, backbone: Backbone, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
+        """The hard filter: the strongest old directions of an input, or of some columns of it."""
+        matrix = _readers(backbone.blocks)[source]
+        require(f"{matrix.key}.inputs" in self.tensors, f"nothing is remembered for '{source}', so it is not protected")
+        seen = torch.arange(matrix.columns) if columns is None else columns
+        energies, vectors = torch.linalg.eigh(self.moment(matrix, "inputs").between(seen))
+        used = min(rank, int(max_share * len(seen)))
+        shares = (energies / energies.sum()).flip(0)[:used].float().cpu()
+        return Basis(vectors.flip(1)[:, :used].float().contiguous().cpu(), used < rank, shares)
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         # A row that is repeated needs no more protection than any other.

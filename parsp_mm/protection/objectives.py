@@ -1,5 +1,6 @@
 """What a kind of row may bring to its training beyond its answer's tokens. The core has the plain one."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,20 +8,21 @@ from torch import Tensor
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Batch, Encoded, sent
-from parsp_mm.model.blocks import Block, Matrix
+from parsp_mm.model.blocks import Block
 from parsp_mm.model.losses import target_losses
-from parsp_mm.protection.region import Region, region_slices
+from parsp_mm.protection.region import Region
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import objectives
 
-LOWEST_SHARE = 0.2
+LOWEST_SHARE = 0.1
+LEAST_STEPS_ON_UNREAD_MEDIA = 96
 
 
 class Objective:
     """Cross-entropy on the answers. A subclass is registered, and is used for the rows that it suits."""
 
     reaches_prompts = False
-    """Whether it trains what the model makes of a prompt, and not only of an answer."""
+    """Whether it changes how prompts are read. The damped filter learns such rows by heart, so it gets the hard one."""
 
     def __init__(self, backbone: Backbone, weight: float = 1.0) -> None:
         """`weight` is that of what it adds to the plain loss."""
@@ -44,8 +46,8 @@ class Objective:
         """Those that it must train whole, within that share of the layers' weights."""
         return {}
 
-    def blocks(self) -> list[Block]:
-        """Those that attribution is offered for it, beyond the upper layers'."""
+    def blocks(self) -> Sequence[Block]:
+        """Those in which it may choose a region, if it reaches prompts. All tasks are remembered there too."""
         return []
 
     def lowest_layer(self) -> int:
@@ -69,7 +71,10 @@ class UnreadMedia(Objective):
     def suits(self, rows: Sequence[Encoded]) -> bool:
         return bool(self.blocks()) and any(row.media for row in rows)
 
-    def blocks(self) -> list[Block]:
+    def least_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
+        return math.ceil(LEAST_STEPS_ON_UNREAD_MEDIA / steps_per_epoch)
+
+    def blocks(self) -> Sequence[Block]:
         if getattr(self.backbone, "decoder_knows_media", True):
             return []
         return [block for block in self.backbone.blocks if block.layer < LOWEST_SHARE * len(self.backbone.layouts)]
@@ -80,11 +85,9 @@ def objective_for(backbone: Backbone, rows: Sequence[Encoded], weight: float) ->
     return next((one for one in offered if one.suits(rows)), Objective(backbone))
 
 
-def matrices_of_objectives(backbone: Backbone) -> list[Matrix]:
-    """All that some objective may train in this model, so that earlier tasks are remembered there too."""
-    every = [kind(backbone) for kind in objectives.entries().values()]
-    needed = [part.matrix for one in every for part in region_slices(backbone, one.units())]
-    return needed + [block.output for one in every for block in one.blocks()]
+def blocks_of_objectives(backbone: Backbone) -> list[Block]:
+    """All that some objective may train in this model."""
+    return [block for kind in objectives.entries().values() for block in kind(backbone).blocks()]
 
 
 def handicaps_of(batch: Batch, margin: float) -> Tensor:

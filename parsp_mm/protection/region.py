@@ -44,10 +44,11 @@ def attributed_region(
     depth_cost: float = 0.0,
     floor: int = 0,
     lowest: bool = False,
+    within: Sequence[Block] = (),
 ) -> Region:
     scores = {
         block: attribution.exact(block, range(block.units)) if exact else attribution.screen(block)
-        for block in progress(backbone.blocks, "scoring layers")
+        for block in progress(within or backbone.blocks, "scoring layers")
     }
     require(
         all(bool(score.isfinite().all()) for score in scores.values()),
@@ -87,20 +88,22 @@ def select(
 ) -> Region:
     """Attention gets its share of the budget in whole heads; neurons, which are far smaller, fill the rest.
 
-    No layer below the floor is taken. A `depth_cost` finds a floor of its own. `lowest` overrules scores and floor.
+    Only blocks with a score are taken, and no layer below the floor. A `depth_cost` finds a floor of its own.
+    `lowest` overrules scores and floor.
     """
     budget = int(sparsity * backbone.size)
     share = min(1.0, budget / sum(block.size for block in backbone.blocks))
     heads, neurons = ([block for block in backbone.blocks if block.kind == kind] for kind in ("attention", "ffn"))
     floor = _lowest_layer(backbone, (heads, neurons), block_scores, share, depth_cost) if depth_cost else floor
     region: Region = {}
-    for blocks in (heads, neurons):
+    for kind in (heads, neurons):
         left = budget - region_size(backbone, region)
-        allowance = left if blocks is neurons else min(left, round(share * sum(block.size for block in blocks)))
+        allowance = left if kind is neurons else min(left, round(share * sum(block.size for block in kind)))
+        blocks = [block for block in kind if block in block_scores]
         if lowest:
             layers = blocks[: bisect_left(list(accumulate(block.size for block in blocks)), ROOM * allowance) + 1]
         else:
-            layers = _choose_layers(blocks, block_scores, allowance, share, backbone.is_tied, floor)
+            layers = _choose_layers(kind, block_scores, allowance, share, backbone.is_tied, floor)
         region |= _fill(layers, rank, allowance)
     require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
     if (met := region_size(backbone, region) / backbone.size) < 0.9 * sparsity:
@@ -144,7 +147,7 @@ def _choose_layers(
     # The square root makes the share of layers and the share of units within them equal.
     wanted = round(math.sqrt(share) * len(blocks))
     chosen: list[Block] = []
-    above = [block for block in blocks if block.layer >= floor]
+    above = [block for block in blocks if block.layer >= floor and block in scores]
     for block in sorted(above, key=lambda block: (*passed_over(block), -scores[block])):
         has_room = sum(other.size for other in chosen) >= allowance
         if has_room and (len(chosen) >= wanted or any(passed_over(block))):

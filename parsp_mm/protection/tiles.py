@@ -66,6 +66,12 @@ class Moment:
     def energy(self) -> float:
         return float(self.tiles.diagonal(dim1=1, dim2=2).sum())
 
+    def between(self, columns: Tensor) -> Tensor:
+        """[columns, columns], with zeros between tiles."""
+        side, at = self.tiles.shape[1], columns.to(self.tiles.device)
+        tile, place = at // side, at % side
+        return self.tiles[tile[:, None], place[:, None], place] * (tile[:, None] == tile)
+
     def root(self, ridge: float = 0.0) -> Tensor:
         """Lower triangular, with that much energy added to every direction."""
         ridged = self.tiles.clone()

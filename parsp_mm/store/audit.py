@@ -89,11 +89,13 @@ def _without(method: Method) -> tuple[str, ...]:
 def _hold_to_null_space_or_bound(audit: Audit, task: Learned, measured: Measured, moved: dict[str, float]) -> None:
     """A correction is held to neither, and the audit says how far it went."""
     findings = []
-    if DISTURBANCE in audit.promises and moved:
+    # In a damped run too, a task whose objective reaches prompts has the hard filter.
+    is_hard = NULL_SPACE in audit.promises or (DISTURBANCE in audit.promises and not measured.without_basis)
+    if DISTURBANCE in audit.promises and moved and not is_hard:
         name, limit = max(moved, key=moved.__getitem__), task.residual_bound or task.method["max_disturbance"]
         if task.settings["corrects"] or not moved[name] <= limit * (1 + LEAK_LIMIT):
             findings.append(f"it disturbs {name} by {moved[name]:.3g} (the bound: {limit:g})")
-    if NULL_SPACE in audit.promises and task.constrained:
+    if is_hard and task.constrained:
         if measured.without_basis:
             audit.failures.append(f"{task.name}: {measured.without_basis} changed matrices have no valid basis")
         if not measured.worst_leak <= LEAK_LIMIT:

@@ -12,6 +12,7 @@ from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS
 from parsp_mm.model.packing import TokenTree
 from parsp_mm.model.prompt_passes import MOST_BYTES, kept_bytes
 from parsp_mm.protection import drift
+from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.observing import POSITIONS_PER_PASS
 from parsp_mm.section import Cell
 from parsp_mm.studies.config import Config
@@ -58,7 +59,7 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     copies = method.trained_weights(skeleton) * COPIES * FLOAT
     activations = max(needs(*_sizes(skeleton, rows), kept) for rows in batches)
     prompts = 0
-    if method.schedule.targets_per_step:
+    if method.schedule(Objective(skeleton)).targets_per_step:
         # Its own backward passes are never checkpointed, and it trains on answers beside their prompts' keys.
         prompts = max(size for rows in tasks for size in (0, kept_bytes(skeleton, rows)) if size <= MOST_BYTES)
         probes = 2 * sum(block.output.rows for block in skeleton.blocks)

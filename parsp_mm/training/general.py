@@ -18,6 +18,7 @@ from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts, thinks_in_general
 from parsp_mm.protection.drift import base_answers
 from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.objectives import blocks_of_objectives
 
 PACKAGED_ANCHOR = "built-in general prompts"
 OWN_ANCHOR = "the model's own conversations"
@@ -41,7 +42,8 @@ class General:
 
     def memory(self, empty: Memory, anchor: Task) -> Memory:
         rows, general = list(map(self.backbone.encode, anchor.rows("train"))), empty.as_general()
-        tensors = self._cached([general.settings, rows], lambda: general.remember(self.backbone, rows, 0).tensors)
+        what = [general.settings, rows, [block.key for block in blocks_of_objectives(self.backbone)]]
+        tensors = self._cached(what, lambda: general.remember(self.backbone, rows, 0).tensors)
         return replace(empty, tensors=tensors)
 
     def answers(self) -> dict[str, Tensor]:

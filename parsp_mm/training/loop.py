@@ -184,16 +184,16 @@ class TaskTrainer:
         return history
 
     def _loss(self, _: Backbone, batch: Batch) -> Tensor:
-        return self.objective.loss(batch, handicaps_of(batch, self.method.schedule.margin))
+        return self.objective.loss(batch, handicaps_of(batch, self.method.schedule(self.objective).margin))
 
     def _rows_per_step(self, rows: Sequence[Encoded]) -> int:
-        size, targets = self.settings.batch_size, self.method.schedule.targets_per_step
-        if targets and not (size or self.objective.reaches_prompts):
+        size, targets = self.settings.batch_size, self.method.schedule(self.objective).targets_per_step
+        if targets and not size:
             size = min(LARGEST_BATCH, math.ceil(targets / fmean(len(row.targets) for row in rows)))
         return (size or BATCH_SIZE) * self.settings.gradient_accumulation
 
     def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
-        least = math.ceil(self.method.schedule.least_steps / steps_per_epoch)
+        least = math.ceil(self.method.schedule(self.objective).least_steps / steps_per_epoch)
         return max(EPOCHS, least, self.objective.least_epochs(rows, steps_per_epoch))
 
     def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:
