@@ -30,6 +30,7 @@ from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import Asked, rows_of_correction
 from parsp_mm.training.course import Course
 from parsp_mm.training.drift_control import share_within_budget, warn_of_drift
+from parsp_mm.training.handing_over import hand_over
 from parsp_mm.training.learned import OwnScore, score_own_rows, shortfall
 from parsp_mm.training.loop import TaskTrainer, Training
 from parsp_mm.training.mislabelled import mislabelled
@@ -128,7 +129,8 @@ class Session:
 
     def hand_over(self) -> None:
         """To a trainer of the user's."""
-        self.update.penalise_gradients(self._undo)
+        rows, seed = len(self.course.encode(self.task, "train")), self.course.seed(self.task, "rehearsal")
+        hand_over(self._undo, self.update, self.parameters, self._objective, rows, seed)
 
     def discard(self) -> None:
         self._undo.close()
