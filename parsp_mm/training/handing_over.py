@@ -1,6 +1,5 @@
 """Add to the gradients of another trainer, whose loss we cannot reach, what our own loop would add to its loss."""
 
-import random
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.protection.objectives import Objective, handicaps_of
 from parsp_mm.protection.updates import Update
 
@@ -21,7 +21,7 @@ def hand_over(
     if not update.made_up:
         update.penalise_gradients(undo)
         return
-    rehearsal = _Rehearsal(update, parameters, objective, len(update.made_up) / rows, random.Random(seed))
+    rehearsal = _Rehearsal(update, parameters, objective, len(update.made_up) / rows, seed)
     for at, parameter in enumerate(parameters):
         undo.enter_context(parameter.register_hook(partial(rehearsal.added_to, at)))
 
@@ -32,7 +32,7 @@ class _Rehearsal:
     parameters: list[nn.Parameter]
     objective: Objective
     weight: float
-    generator: random.Random
+    seed: int
     _owed: dict[int, Tensor] = field(default_factory=dict)
     _is_running: bool = False
 
@@ -51,7 +51,8 @@ class _Rehearsal:
     @torch.enable_grad()
     def _gradients(self) -> tuple[Tensor, ...]:
         backbone, made_up = self.objective.backbone, self.update.made_up
-        rows = self.generator.sample(made_up, min(len(made_up), ROWS_AT_ONCE))
+        # Drawn by the weights, so that a trainer that resumes from a checkpoint draws the same rows.
+        rows = sample(made_up, ROWS_AT_ONCE, derive_seed(self.seed, self.parameters[0].sum().item()))
         # Evaluating also turns checkpointing off, whose re-entrant kind gives no gradients on request.
         with backbone.evaluating(), backbone.keeping(self.update.kept_prompts), backbone.batch(rows) as batch:
             with backbone.mixing_types():

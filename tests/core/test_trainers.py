@@ -1,6 +1,7 @@
 """Other people's trainers as clients of a session."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,13 +10,13 @@ import trl
 from datasets import Dataset
 
 import tiny
-from parsp_mm import Learner, ParspError
+from parsp_mm import Learner, ParspError, Task
 from parsp_mm.store.audit import audit_run
 
-PARSP = {"name": "parsp", "projection": "hard", "sparsity": 0.3, "rank": 12, "lr": 1e-2}
 QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
 PROBE = torch.tensor([[5, 80, 91, 17, 200]])
 TASK = tiny.task("animals", metric="nll")
+under_both = pytest.mark.parametrize("taught", [tiny.METHOD, tiny.HARD], ids=["damped", "hard"], indirect=True)
 
 
 def user(text):
@@ -31,9 +32,11 @@ def table(make):
 
 
 @pytest.fixture
-def taught(model_folder, no_figures):
-    learner = Learner.from_pretrained(model_folder, method=PARSP)
-    learner.learn(tiny.task("colours"))
+def taught(request, model_folder, no_figures):
+    """Its task is worded as the next one is, so that its labels are rehearsed."""
+    learner = Learner.from_pretrained(model_folder, method=getattr(request, "param", tiny.METHOD))
+    rows = [replace(row, prompt=row.prompt.replace("colours", "animals")) for row in tiny.examples("colours", 16)]
+    learner.learn(Task("colours", rows))
     return learner
 
 
@@ -44,6 +47,7 @@ def audited(learner, folder):
     return audit_run(folder).failures
 
 
+@under_both
 def test_sft_learns_and_keeps_the_promises(taught, tmp_path):
     before = taught.evaluate(TASK)
     with taught.constrained(TASK) as model:
@@ -54,6 +58,7 @@ def test_sft_learns_and_keeps_the_promises(taught, tmp_path):
     assert audited(taught, tmp_path / "run") == []
 
 
+@under_both
 @pytest.mark.parametrize("named", [False, True])
 def test_dpo_starts_from_the_model_as_the_task_found_it(named, taught, tmp_path):
     with taught.constrained(TASK) as model:
@@ -71,6 +76,7 @@ def test_dpo_starts_from_the_model_as_the_task_found_it(named, taught, tmp_path)
     assert audited(taught, tmp_path / "run") == []
 
 
+@under_both
 def test_grpo_starts_at_no_distance_from_its_reference(taught, tmp_path):
     sizes = {"num_generations": 4, "max_completion_length": 4, "max_steps": 2}
     with taught.constrained(TASK) as model:
@@ -94,7 +100,7 @@ def train(learner, folder, task=TASK, resume=None):
         transformers.Trainer(model, settings, collator, learner.encode(task)).train(resume)
 
 
-@pytest.mark.parametrize("method", [PARSP, PARSP | {"projection": "hard"}, "lora", "full", "gpm", "data"], ids=str)
+@pytest.mark.parametrize("method", [tiny.METHOD, tiny.HARD, "lora", "full", "gpm", "data"], ids=str)
 def test_a_checkpoint_is_the_trained_model_and_resumes(method, model_folder, tmp_path):
     whole, resumed = (Learner.from_pretrained(model_folder, method=method) for _ in range(2))
     train(whole, tmp_path / "whole")
@@ -108,6 +114,14 @@ def test_a_checkpoint_is_the_trained_model_and_resumes(method, model_folder, tmp
     base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
     torch.testing.assert_close(opened(PROBE).logits, whole.model(PROBE).logits, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(base(PROBE).logits, whole.model(PROBE).logits, atol=1e-2)
+
+
+def test_a_task_that_rehearses_resumes_to_the_same_weights(taught, tmp_path):
+    train(taught, tmp_path / "whole")
+    whole = tiny.weights(taught.model)
+    taught.undo()
+    train(taught, tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
+    torch.testing.assert_close(tiny.weights(taught.model), whole, atol=1e-5, rtol=0)
 
 
 def test_another_tasks_checkpoint_is_refused(taught, tmp_path):
@@ -136,9 +150,10 @@ def test_a_trainer_that_samples_through_vllm_is_refused_before_its_first_step(ta
     assert len(taught._course.record.tasks) == 1 and tiny.hooks(taught.model) == 0
 
 
-def test_trainer_and_trl_work_on_a_base_in_nf4(tmp_path, no_figures):
+@pytest.mark.parametrize("method", [tiny.METHOD, tiny.HARD], ids=["damped", "hard"])
+def test_trainer_and_trl_work_on_a_base_in_nf4(method, tmp_path, no_figures):
     base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=128)
-    whole, resumed = (Learner.from_pretrained(base, quantization="nf4", method=PARSP) for _ in range(2))
+    whole, resumed = (Learner.from_pretrained(base, quantization="nf4", method=method) for _ in range(2))
     before = whole.evaluate(TASK)
     train(whole, tmp_path / "whole")
     train(resumed, tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))

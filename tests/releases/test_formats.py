@@ -131,8 +131,9 @@ def test_a_converted_memory_holds_the_directions_of_a_rebuilt_one_at_least_as_fi
     _, converted = memory(False)
     assert converted.matrices(backbone) == rebuilt.matrices(backbone) and not converted.prototypes
     for matrix in rebuilt.matrices(backbone):
-        new, old = (one.moment(matrix, "inputs").tiles.flatten() for one in (rebuilt, converted))
-        assert torch.cosine_similarity(new, old, dim=0) > 0.5 and old.norm() > new.norm()
+        new, old = (one.moment(matrix, "inputs").tiles[0] for one in (rebuilt, converted))
+        energies, directions = torch.linalg.eigh(new)
+        assert ((directions.T @ old @ directions).diagonal() > energies / 2).all()
         change = {matrix.key: Delta(values=torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0)))}
         assert sum(converted.disturbance(change)) > 0.5 * sum(rebuilt.disturbance(change))
 

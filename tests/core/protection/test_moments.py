@@ -118,3 +118,20 @@ def test_remembering_leaves_a_trainable_model_as_it_was():
     EMPTY.remember(backbone, tiny.encoded(backbone, "colours", 4), 0)
     assert all(one.requires_grad and one.grad is None for one in backbone.model.parameters())
     assert tiny.hooks(backbone.model) == 0
+
+
+def test_a_moment_between_some_columns_is_that_part_of_its_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "WIDEST_TILE", 16)
+    moment, columns = Moment.of(noise(30, 40)), torch.tensor([0, 5, 13, 14, 27, 39])
+    torch.testing.assert_close(moment.between(columns).float(), dense(moment)[columns][:, columns])
+
+
+@pytest.mark.parametrize(("columns", "rank"), [(None, 5), (torch.arange(0, 80, 10), 4)])
+def test_the_hard_filters_basis_is_the_moments_strongest_directions(columns, rank):
+    backbone, rows = tiny.adapter(), rows_from(20, 12)
+    matrix, seen = backbone.blocks[-1].output, slice(None) if columns is None else columns
+    found = EMPTY.remember(backbone, rows, 0).basis(backbone, matrix.source, columns, 5, 0.5)
+    vectors, energies, _ = torch.linalg.svd(sum(naive_moments(backbone, matrix, rows)[:2])[seen][:, seen])
+    assert found.clamped == (rank < 5)
+    torch.testing.assert_close(found.energies, energies[:rank] / energies.sum(), atol=1e-3, rtol=0)
+    torch.testing.assert_close((found.directions.T @ vectors[:, :rank]).abs(), torch.eye(rank), atol=0.02, rtol=0)

@@ -107,6 +107,24 @@ def test_rehearsal_keeps_the_labels_of_a_look_alike_task():
     assert losses[True] < 0.5 * losses[False]
 
 
+def test_another_trainers_gradients_carry_the_rehearsal_and_the_penalty_once():
+    learner = tiny.learner(method={"rehearsed_rows": 4})
+    learner.learn(look_alike("colours"))
+    with Session(learner._course, look_alike("animals")) as session:
+        for parameter in session.parameters:
+            torch.nn.init.normal_(parameter, std=0.001)
+        # Computed whole, as the naive loss is.
+        rows, session.update.kept_prompts = session.update.made_up, None
+        logits = torch.cat([learner.model(torch.tensor([row.inputs])).logits[0, row.predicting] for row in rows])
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor([one for row in rows for one in row.targets]))
+        expected = torch.autograd.grad(len(rows) / 24 * loss + session.update.penalty(), session.parameters)
+        session.hand_over()
+        for _ in range(2):
+            sum(parameter.sum() for parameter in session.parameters).backward()
+        found = [parameter.grad / 2 - 1 for parameter in session.parameters]
+        torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
+
+
 def test_no_file_of_a_run_holds_a_training_rows_text(model_folder, tmp_path, no_figures):
     secrets = ["QZXJ", "KVFH", "%&=+", "7319", "GYNU"]
     rows = [Example(f"the red {secret}", "warm") for secret in secrets[:3]] + [Example(secrets[3], secrets[4])]
