@@ -64,7 +64,7 @@ def converted(backbone: Backbone, old: Mapping[str, Tensor]) -> dict[str, Tensor
     """In today's form. What an input of unit length is worth in nats is measured on the packaged general prompts."""
     blocks = {block.output: block for block in backbone.blocks if f"{block.output.source}.moment" in old}
     matrices, rows = list(blocks), [row for _, row in fitting(backbone, packaged_prompts("general"))]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     with backbone.exactly():
         seen = observe(backbone, answer_inputs(backbone, matrices, rows, None, 0), matrices, rows, 0)
     for matrix, activity in seen.items():
