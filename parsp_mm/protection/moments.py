@@ -28,6 +28,8 @@ from parsp_mm.protection.tiles import Moment, stored_bytes
 SKETCHES = 4
 # General text fills every direction, so it takes many more positions than a task does.
 GENERAL_SAMPLES = 8
+# A pass holds only a few pictures, and the hard filter must know what their tokens use.
+PASSES_OVER_MEDIA = 4
 LABEL = "label-"
 ROWS_TO_RECHECK = 4
 
@@ -81,7 +83,8 @@ class Moments(Memory):
         rows, samples = list(dict.fromkeys(rows)), GENERAL_SAMPLES if self.is_general else 1
         matrices, some = self.matrices(backbone), sample(rows, self.rows * samples, seed)
         inputs = answer_inputs(backbone, matrices, some, self.positions and self.positions * samples, seed)
-        seen, tensors = observe(backbone, inputs, matrices, some, seed, passes=samples), {}
+        passes = PASSES_OVER_MEDIA if any(row.media for row in some) else samples
+        seen, tensors = observe(backbone, inputs, matrices, some, seed, passes), {}
         for matrix in list(seen):
             tensors |= self._added(matrix, seen.pop(matrix), seed)
         labels = by_label(rows) if self.keeps_labels and not self.is_general else []

@@ -15,7 +15,7 @@ from parsp_mm.protection.updates import Update
 from parsp_mm.registry import objectives
 
 LOWEST_SHARE = 0.1
-LEAST_STEPS_ON_UNREAD_MEDIA = 96
+LEAST_STEPS_ON_UNREAD_MEDIA = 144
 
 
 class Objective:
@@ -23,6 +23,8 @@ class Objective:
 
     reaches_prompts = False
     """Whether it changes how prompts are read. The damped filter learns such rows by heart, so it gets the hard one."""
+    pace = 1.0
+    """Multiplies the method's rate, unless the task has its own."""
 
     def __init__(self, backbone: Backbone, weight: float = 1.0) -> None:
         """`weight` is that of what it adds to the plain loss."""
@@ -67,6 +69,7 @@ class UnreadMedia(Objective):
     """A decoder that was never trained on media learns best from their tokens before its layers have changed them."""
 
     reaches_prompts = True
+    pace = 2.0
 
     def suits(self, rows: Sequence[Encoded]) -> bool:
         return bool(self.blocks()) and any(row.media for row in rows)

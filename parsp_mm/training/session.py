@@ -104,7 +104,7 @@ class Session:
         course, task, method = self.course, self.task, self.course.method
         require_answers_alone(task)
         settings = Training(**course.record.setup.training)
-        self.lr = task.lr or method.learning_rate(self.backbone)
+        self.lr = task.lr or method.learning_rate(self.backbone) * self._objective.pace
         notice(f"  learning rate {self.lr:g}, {sum(one.numel() for one in self.parameters):,} trained weights")
         old = self._kept_rows
         trainer = TaskTrainer(
