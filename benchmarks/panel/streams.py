@@ -102,6 +102,15 @@ def boxes(split: str, _: int) -> Stream:
     return Stream(SEEING, [task], [vqa])
 
 
+def cells(split: str, _: int) -> Stream:
+    """Boxes of one kind, which take half as long."""
+    config = _config("grounding-small")
+    (task,), (vqa,) = config.tasks, config.anchors
+    if split != "test":
+        task, vqa = replace(task, test=f"{data('vision/bccd')}#val"), boxes(split, 0).anchors[0]
+    return Stream(SEEING, [task], [vqa])
+
+
 def keywords(split: str, _: int) -> Stream:
     config = _config("speech-small" if split == "test" else "keyword-folds")
     return Stream(_hearing(), [replace(config.tasks[0], epochs=None, lr=None)], config.anchors)
@@ -121,6 +130,6 @@ def facts(split: str, _: int) -> Stream:
 
 
 STREAMS: dict[str, Callable[[str, int], Stream]] = {
-    one.__name__: one for one in (clinc, hwu64, flowers, arabic_commands, superni, tools, boxes, keywords, facts)
+    one.__name__: one for one in (clinc, hwu64, flowers, arabic_commands, superni, tools, boxes, cells, keywords, facts)
 }
 SCREENED_TASKS = {"clinc": 8, "hwu64": 8, "flowers": 6, "arabic_commands": 6, "superni": 6, "facts": 2}
