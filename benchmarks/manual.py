@@ -33,6 +33,7 @@ STREAMS = {
     "facts": "Reworded facts (CounterFact)",
     "flowers": "Photographs of flowers",
     "boxes": "Boxes (Pascal VOC)",
+    "cells": "Boxes (BCCD)",
     "arabic_commands": "Spoken commands",
     "keywords": "Spoken keywords",
 }
