@@ -96,7 +96,8 @@ class DampedLayer(ConstrainedLayer):
     def moved(self) -> Tensor:
         """The squared change on each earlier step."""
         written = self.written
-        return (torch.tensordot(written.T @ written, self.sketched, 1) * self.sketched).sum(dim=(0, 2))
+        squares: Tensor = torch.tensordot(written.T @ written, self.sketched, 1) * self.sketched
+        return squares.sum(dim=(0, 2))
 
     def delta(self) -> Delta:
         left = (self.written.detach().cpu() * self._scales).half().float()

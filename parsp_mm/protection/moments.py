@@ -84,7 +84,8 @@ class Moments(Memory):
         matrices, some = self.matrices(backbone), sample(rows, self.rows * samples, seed)
         inputs = answer_inputs(backbone, matrices, some, self.positions and self.positions * samples, seed)
         passes = PASSES_OVER_MEDIA if any(row.media for row in some) else samples
-        seen, tensors = observe(backbone, inputs, matrices, some, seed, passes), {}
+        seen = observe(backbone, inputs, matrices, some, seed, passes)
+        tensors: dict[str, Tensor] = {}
         for matrix in list(seen):
             tensors |= self._added(matrix, seen.pop(matrix), seed)
         labels = by_label(rows) if self.keeps_labels and not self.is_general else []
