@@ -49,6 +49,14 @@ def require_known_launcher() -> None:
     require(not _is_set("ACCELERATE_USE_DEEPSPEED"), "DeepSpeed is not supported. Launch with --use_fsdp, or without.")
 
 
+def leave_launcher() -> None:
+    """From here on, this process is as one that was started alone, on its own GPU. It must not have used one yet."""
+    own, visible = os.environ.get("LOCAL_RANK", "0"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = own if visible is None else "".join(visible.split(",")[int(own) :][:1])
+    for variable in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "LOCAL_RANK"):
+        os.environ.pop(variable, None)
+
+
 @contextmanager
 def in_step() -> Iterator[None]:
     """Inside, ranks make equally many passes, so even sharded ones can have rows of their own."""

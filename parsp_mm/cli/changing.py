@@ -1,6 +1,7 @@
 """Commands that change a stored run."""
 
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -105,3 +106,42 @@ def undo(
     with changing(folder, model, device, trust_code) as course:
         history.undo(course, to)
     print_run(course.run, folder)
+
+
+@app.command()
+@resumable()
+def forget(
+    folder: Run,
+    name: Annotated[str, typer.Argument(metavar="TASK", help="A task or an anchor.")],
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
+) -> None:
+    """Take out any task or anchor, as if it had never been there. The steps after it are taught again."""
+    from parsp_mm.report.terminal import print_run
+    from parsp_mm.store.folder import RunFolder
+    from parsp_mm.store.restoring import require_consent
+    from parsp_mm.studies.stream import changing
+    from parsp_mm.training import forgetting
+
+    run = RunFolder.open(folder)
+    require_consent(run.record.setup.method["name"], trust_code)
+    forgetting.require_forgettable(run, name)
+    with changing(folder, model, device, trust_code) as course:
+        forgetting.forget(course, name)
+    print_run(course.run, folder)
+
+
+@app.command()
+def merge(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs on one base model, in any order.")],
+    out: Annotated[Path, typer.Option(metavar="NEW", help="A new folder for the merged run.")],
+    model: Model = None,
+    device: Device = "auto",
+    trust_code: Trust = False,
+) -> None:
+    """Make one run of several that were taught apart. No rows are needed."""
+    from parsp_mm.report.terminal import print_run
+    from parsp_mm.studies.apart import merge_folders
+
+    print_run(merge_folders(folders, out, model, device, trust_code), out)

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -42,9 +43,16 @@ def run(
     dry: Annotated[
         bool, typer.Option("--dry-run", help="Only check the config and data, and estimate memory.")
     ] = False,
+    parts: Annotated[
+        int | None, typer.Option(metavar="N", help="Teach the tasks apart in so many runs, and merge those.")
+    ] = None,
+    part: Annotated[int | None, typer.Option(metavar="K", help="Of those, teach only this one, from 1.")] = None,
 ) -> None:
     """Learn a config's stream of tasks, or run its grid. Given a run folder, teach its stream again."""
     require(dry or out is not None, "say where the run goes: --out DIR")
+    require(part is None or 0 < part <= (parts or 0), "--part K needs --parts N, with K from 1 to N")
+    if parts is not None and out is not None and not dry:
+        return _run_apart(config, assignments or [], out, [part] if part else range(1, parts + 1), parts)
     from parsp_mm.report.tables import print_table
     from parsp_mm.report.terminal import print_comparison, print_run
     from parsp_mm.studies.grid import dry_run, plan_runs, run_cells
@@ -59,6 +67,22 @@ def run(
         print_comparison(runs, out)
     require(not failures, f"{len(failures)} of {len(cells)} runs failed. {' '.join(failures)}")
     _print_notes(cells[0].config.notes, out)
+
+
+def _run_apart(name: str, assignments: list[str], out: Path, numbers: Sequence[int], count: int) -> None:
+    if len(numbers) > 1 and ranks.count() > 1:
+        # The first process need not be the one that merges.
+        numbers, sys.stdout = ranks.share(numbers), sys.__stdout__
+        ranks.leave_launcher()
+    from parsp_mm.report.terminal import print_run
+    from parsp_mm.store.folder import RunFolder
+    from parsp_mm.studies.apart import teach_apart
+    from parsp_mm.studies.grid import plan_runs
+
+    cell, *_ = plan_runs(name, assignments)
+    require(not cell.folder, "a grid's runs are apart already; leave out --parts")
+    if merged := teach_apart(cell.config, out, numbers, count):
+        print_run(RunFolder.open(merged), merged)
 
 
 @app.command()

@@ -17,6 +17,8 @@ class Prediction:
 
     text: str = ""
     """The greedy answer."""
+    confidence: float | None = None
+    """Where it was scored, the model's probability of writing just that."""
     loss: float = 0.0
     """For a metric with `is_loss`: the mean loss over the true answer's targets."""
     targets: int = 0

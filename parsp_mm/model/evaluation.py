@@ -11,7 +11,7 @@ from parsp_mm.data.metric import Metric, Prediction
 from parsp_mm.data.task import Task
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
-from parsp_mm.model.decoding import answer
+from parsp_mm.model.decoding import answer_with_confidence
 from parsp_mm.model.losses import answer_losses
 from parsp_mm.model.thoughts import spelled_out
 from parsp_mm.registry import metrics
@@ -52,10 +52,12 @@ def _predict(
         pairs = zip(answer_losses(backbone, rows), rows, strict=True)
         return [Prediction(loss=loss / len(row.targets), targets=len(row.targets)) for loss, row in pairs]
     with backbone.sharing_prompts():
-        answers = zip(
-            examples, answer(backbone, rows, limit), _alternatives(backbone, task, metric, examples), strict=True
-        )
-    return [replace(backbone.read(example, text), log_probabilities=chances) for example, text, chances in answers]
+        written = answer_with_confidence(backbone, rows, limit)
+        answers = zip(examples, written, _alternatives(backbone, task, metric, examples), strict=True)
+    return [
+        replace(backbone.read(example, text), confidence=round(confidence, 3), log_probabilities=chances)
+        for example, (text, confidence), chances in answers
+    ]
 
 
 def _alternatives(
@@ -96,6 +98,7 @@ def _scored(backbone: Backbone, metric: Metric, example: Example, prediction: Pr
     details = metric.details(example, prediction)
     return {
         **stored,
+        **({} if prediction.confidence is None else {"confidence": prediction.confidence}),
         "score": float(metric.score(example, prediction)),
         "weight": float(metric.weight(example, prediction)),
         **({"details": details} if details else {}),

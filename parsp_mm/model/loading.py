@@ -25,6 +25,7 @@ from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import MediaAdapter
 from parsp_mm.model.media_backbone import MediaBackbone
+from parsp_mm.model.peft_models import base_of
 from parsp_mm.model.quantised import is_mxfp4, is_nf4, is_packed, keep_trainable, loading_options
 from parsp_mm.model.sharded import is_shard, shard, unaided
 from parsp_mm.registry import adapters
@@ -151,6 +152,11 @@ def at_revision(name: str, revision: str | None) -> str:
         return snapshot_download(name, revision=folder.name, allow_patterns=_weight_files(folder))
 
 
+def base_place(name: str) -> str:
+    """Of a peft adapter, its base model. Any other name stays."""
+    return at_revision(*base) if (base := base_of(name)) else name
+
+
 def _weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
     return (
@@ -195,7 +201,7 @@ def load_skeleton(
     name: str, adapter: str | type[Adapter], processor_options: Mapping[str, Any], **prompting: Any
 ) -> Backbone:
     """The adapter on a model without weights: enough to find a wrong path and to encode rows."""
-    config = load_config(name)
+    config = load_config(name := base_place(name))
     chosen = choose_adapter(adapter, config)
     with loading(name, "architecture"), init_empty_weights():
         model = chosen.build(config)
@@ -214,6 +220,7 @@ def load_weights(
     name: str, fitted: Backbone, dtype: str, device: str, seed: int = 0, quantization: str | None = None
 ) -> Any:
     """`fitted` is of the same architecture, and may have no weights. `seed` draws those of an untrained model."""
+    require(base_place(name) == name, f"'{name}' is a peft adapter, from which only a run can start")
     place, auto_class = choose_device(device), fitted.auto_class
     head = next(path for path, module in fitted.model.named_modules() if module is fitted.head_module)
     options = loading_options(quantization, choose_dtype(dtype, place), [head, *fitted.frozen_encoders])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from parsp_mm.console import quoted
+from parsp_mm.report.merges import conflict_notes
 from parsp_mm.report.summary import MOST_COLUMNS
 from parsp_mm.report.tables import shown
 from parsp_mm.store.folder import RunFolder
@@ -95,4 +96,4 @@ def unmeasured_notes(record: Record) -> list[str]:
 
 
 def findings(run: RunFolder) -> list[str]:
-    return [*loss_notes(run), *correction_notes(run.record), *unmeasured_notes(run.record)]
+    return [*conflict_notes(run), *loss_notes(run), *correction_notes(run.record), *unmeasured_notes(run.record)]

@@ -6,8 +6,10 @@ from statistics import fmean
 
 from parsp_mm.model.encoders import is_in_encoder
 from parsp_mm.protection.capacity import capacity_warnings
+from parsp_mm.report.confidence import confidence
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
 from parsp_mm.report.findings import findings
+from parsp_mm.report.merges import merge
 from parsp_mm.report.summary import (
     MOST_COLUMNS,
     details_table,
@@ -247,5 +249,12 @@ def settings(run: RunFolder) -> Section:
     return Section("Settings", tables=[Table("settings", ["key", "value"], rows, "Every setting and version")])
 
 
-LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (learned_and_lost, scores, anchors, details)
+LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (
+    learned_and_lost,
+    merge,
+    scores,
+    anchors,
+    details,
+    confidence,
+)
 FOLLOWING: tuple[Callable[[RunFolder], Section | None], ...] = (regions, capacity, training, samples, settings)

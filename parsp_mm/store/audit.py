@@ -13,6 +13,7 @@ from parsp_mm.protection.region import region_size
 from parsp_mm.section import Table
 from parsp_mm.store.first_moments import residual_disturbance, stored_sketches
 from parsp_mm.store.folder import RunFolder, require_begun
+from parsp_mm.store.parts import parts_of
 from parsp_mm.store.record import Learned
 from parsp_mm.store.restoring import deltas_to_merge, load_base, put_heads, require_consent
 from parsp_mm.store.staging import MANIFEST
@@ -42,7 +43,10 @@ class Audit:
 
 
 def audit_run(folder: str | Path, *, model: str | None = None, device: str = "auto", trust_code: bool = False) -> Audit:
-    run = RunFolder.open(folder, hold=True)
+    return _audit(RunFolder.open(folder, hold=True), model, device, trust_code)
+
+
+def _audit(run: RunFolder, model: str | None, device: str, trust_code: bool) -> Audit:
     require_consent(run.record.setup.method["name"], trust_code)
     require_begun(run)
     method = make_method(run.record.setup.method)
@@ -57,7 +61,10 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
         fate = "is a share of the residual stream, not nats" if sketches else "is unchecked, since that memory is gone"
         audit.notes.append(f"An earlier release learned the tasks up to {early[-1]}, whose disturbance {fate}")
     audit.failures += [f"{name} is missing or was changed" for name in run.damaged(predictions=True)]
+    if run.record.merge and not audit.failures:
+        _audit_parts(audit, run, model, device, trust_code)
     backbone = load_base(run, model, device, trust_code)
+    merged = {step.name for step in run.record.merged}
     for stage, task in progress(list(enumerate(run.record.tasks, start=1)), "auditing"):
         try:
             deltas = deltas_to_merge(run, backbone, task, verify=False)
@@ -76,10 +83,23 @@ def audit_run(folder: str | Path, *, model: str | None = None, device: str = "au
         else:
             moved = dict(zip(earlier, memory.disturbance(deltas), strict=False)) if memory else {}
         cells = dict(zip(COLUMNS, _row(backbone, task, measured, rebuilt, moved), strict=True))
-        audit.table.rows.append([cells[name] for name in audit.table.columns])
-        _hold_to_null_space_or_bound(audit, task, measured, moved)
+        if task.name not in merged:
+            audit.table.rows.append([cells[name] for name in audit.table.columns])
+            _hold_to_null_space_or_bound(audit, task, measured, moved)
+        elif stage == run.record.merged[-1].stage:
+            cells |= {"task": "(the merge)", "disturbance": None}
+            audit.table.rows.append([cells[name] for name in audit.table.columns])
         audit.failures += [f"{task.name}: {fault}" for fault in _faults(audit.promises, task, measured, rebuilt)]
     return audit
+
+
+def _audit_parts(audit: Audit, run: RunFolder, model: str | None, device: str, trust_code: bool) -> None:
+    audit.notes.append("A merged task's disturbance is that in its own run. No bound holds the merge itself")
+    for part in parts_of(run):
+        own = _audit(part, model, device, trust_code)
+        audit.table.rows += [row for row in own.table.rows if row not in audit.table.rows]
+        audit.notes += [note for note in own.notes if note not in audit.notes]
+        audit.failures += own.failures
 
 
 def _without(method: Method) -> tuple[str, ...]:

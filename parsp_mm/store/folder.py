@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy, deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
@@ -17,7 +19,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.files import checksum, read_tensors, replacing, write_json, write_tensors, write_text
 from parsp_mm.store.moving import follow_move
-from parsp_mm.store.record import Learned, Record, is_sealed, labels_file
+from parsp_mm.store.record import Learned, Record, is_sealed, labels_file, predictions_file
 from parsp_mm.store.report_files import PAGE, report_files
 from parsp_mm.store.results import results, set_apart
 from parsp_mm.store.staging import MANIFEST, OpenFile, is_inside, is_unsettled, settle, stage, stage_removals
@@ -29,6 +31,7 @@ LOCK = "parsp.lock"
 WORK = "work"
 RESULTS = "results.json"
 PREDICTIONS = "predictions/"
+PARTS = "parts/"
 # A process may have few files open. The newest are those that an undo takes away.
 MOST_HELD = 64
 
@@ -70,6 +73,18 @@ def holds_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
+@dataclass(frozen=True)
+class _Borrowed:
+    """A file that another run has on disk. It is copied at the next commit."""
+
+    run: "RunFolder"
+    name: str
+
+    @property
+    def version(self) -> str:
+        return self.run.record.files[self.name]
+
+
 class RunFolder:
     """A run's record and files: those on disk at `path`, and those that wait in memory for the next `commit`."""
 
@@ -81,6 +96,7 @@ class RunFolder:
         """Opened as it was after an earlier task, so it must not replace what came later."""
         self.has_undone = False
         self._pending: dict[str, Any] = {}
+        self._borrowed: dict[str, _Borrowed] = {}
         self._held: dict[str, OpenFile] = {}
         self._stored = set(record.files)
         self._manifest: str | None = None
@@ -129,10 +145,42 @@ class RunFolder:
         return self._rows_if_any(labels_file(task.stage))
 
     def add(self, name: str, content: "Mapping[str, Tensor] | list[dict[str, Any]]") -> None:
+        self._borrowed.pop(name, None)
         self._pending[name] = content
+
+    def borrow(self, name: str, other: "RunFolder", its_name: str) -> None:
+        """The other run must not change before this one is committed."""
+        if its_name in other._pending:
+            return self.add(name, other._pending[its_name])
+        self._pending.pop(name, None)
+        self._borrowed[name] = other._borrowed.get(its_name) or _Borrowed(other, its_name)
+        self.record.files[name] = self._borrowed[name].version
+
+    def borrow_scores(self, stage: int, other: "RunFolder", its_stage: int, names: Iterable[str]) -> None:
+        """Those that it has, with their predictions."""
+        for name in (name for name in names if name in other.record.scores[its_stage]):
+            self.record.scores[stage][name] = other.record.scores[its_stage][name]
+            if other.has(file := other.record.predictions[its_stage].get(name, "")):
+                self.record.predictions[stage][name] = predictions_file(stage, name)
+                self.borrow(predictions_file(stage, name), other, file)
+
+    def version(self, name: str) -> str:
+        """The checksum that the file has, or will have."""
+        if name not in self._pending:
+            return self.record.files[name]
+        with TemporaryDirectory() as folder:
+            _write(self._pending[name], file := Path(folder, "file"))
+            return checksum(file)
+
+    def become(self, other: "RunFolder") -> None:
+        """Take all its content, and stay the run of this folder."""
+        self.record, self._pending, self._borrowed = replace(other.record, files={}, homes=self.record.homes), {}, {}
+        for name in other.names_in(""):
+            self.borrow(name, other, name)
 
     def discard(self, name: str) -> None:
         self._pending.pop(name, None)
+        self._borrowed.pop(name, None)
         self.record.files.pop(name, None)
 
     def has(self, name: str) -> bool:
@@ -141,10 +189,11 @@ class RunFolder:
     def copy(self) -> "RunFolder":
         twin = copy(self)
         twin.record, twin._pending, twin._held = deepcopy(self.record), dict(self._pending), dict(self._held)
+        twin._borrowed = dict(self._borrowed)
         return twin
 
     def names_in(self, folder: str) -> list[str]:
-        return [name for name in {*self._pending, *self.record.files} if name.startswith(folder)]
+        return [name for name in self.record.files | self._pending if name.startswith(folder)]
 
     def can_read(self, name: str) -> bool:
         return name in self._pending or (name in self.record.files and self.is_intact(name))
@@ -193,6 +242,7 @@ class RunFolder:
         with locked(path):
             self.record.files, self._manifest = ranks.on_first(lambda: self._store(path))
             self.path, self._pending, self._stored = path.resolve(), {}, set(self.record.files)
+            self._borrowed = {}
             self.is_past = self.has_undone = False
             self._hold()
             self.refresh()
@@ -209,7 +259,9 @@ class RunFolder:
         record = deepcopy(self.record)
         try:
             settle(path)
-            for name in [] if is_home else [name for name in record.files if name not in self._pending]:
+            for name in [name for name in record.files if name not in self._pending]:
+                if is_home and (name not in self._borrowed or self._is_in_place(name, path)):
+                    continue
                 if name.startswith(PREDICTIONS) and not self.is_intact(name):
                     del record.files[name]
                 else:
@@ -229,6 +281,9 @@ class RunFolder:
             raise
         return record.files, checksum(path / MANIFEST)
 
+    def _is_in_place(self, name: str, path: Path) -> bool:
+        return (self._borrowed[name].run.path, self._borrowed[name].name) == (path.resolve(), name)
+
     def _refresh(self) -> None:
         assert self.path is not None
         write_json(self.path / RESULTS, self.results)
@@ -244,10 +299,13 @@ class RunFolder:
     def _hold(self) -> None:
         self._held = {}
         names = [name for name in self.record.files if not name.startswith(PREDICTIONS)]
+        names.sort(key=lambda name: not name.startswith(PARTS))
         self._held = {name: file for name in names[-MOST_HELD:] if (file := self._opened(name))}
 
     def _opened(self, name: str) -> OpenFile | None:
         require(name in self.record.files, f"{self.path}: {MANIFEST} does not list {name}")
+        if borrowed := self._borrowed.get(name):
+            return borrowed.run._opened(borrowed.name)
         assert self.path is not None
         return self._held.get(name) or OpenFile.find(self.path, name, self.record.files[name])
 
@@ -256,6 +314,8 @@ class RunFolder:
         return file if file and file.checksum == self.record.files[name] else None
 
     def _verified(self, name: str) -> OpenFile:
+        if borrowed := self._borrowed.get(name):
+            return borrowed.run._verified(borrowed.name)
         if file := self._intact(name):
             return file
         require(not self.is_outdated(), f"{self.path} has changed since it was opened; open it again")

@@ -11,7 +11,8 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.deltas import Delta, from_tensors
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import update_file
+from parsp_mm.store.record import STARTING_ADAPTER, update_file
+from parsp_mm.store.starting_adapter import adaptable_matrices
 
 Factors = tuple[Tensor, Tensor]
 """The change is the first times the second."""
@@ -22,10 +23,12 @@ class Changes:
         require(not backbone.task_heads, "a classifier's heads are no part of a LoRA adapter; export a checkpoint")
         self._run = run
         self._files: dict[str, list[str]] = {}
-        for file in (update_file(task.stage) for task in run.record.tasks):
+        starting = [STARTING_ADAPTER] * run.has(STARTING_ADAPTER)
+        for file in (*starting, *(update_file(task.stage) for task in run.record.tasks)):
             for key in {name.rpartition("/")[0] for name in run.tensor_names(file)}:
                 self._files.setdefault(key, []).append(file)
-        self.matrices = [matrix for matrix in backbone.matrices if matrix.key in self._files]
+        offered = adaptable_matrices(backbone) if starting else backbone.matrices
+        self.matrices = [matrix for matrix in offered if matrix.key in self._files]
         for key in sorted(self._files.keys() - {matrix.key for matrix in self.matrices})[:1]:
             require(False, f"this run changed {key}, which our LoRA adapter cannot hold; export a checkpoint")
         require(bool(self.matrices), "this run has changed no weight")

@@ -10,6 +10,7 @@ from typing import Any
 
 from parsp_mm.data.task import Task
 from parsp_mm.errors import require
+from parsp_mm.files import file_name
 from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
 
@@ -17,6 +18,8 @@ FORMAT = 5
 CHOSEN = ("method", "training", "max_tokens")
 """The settings that may change from one step to the next."""
 BASE_ANSWERS = "base-answers.safetensors"
+STARTING_ADAPTER = "starting-adapter.safetensors"
+CONFLICTS = "conflicts.jsonl"
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
@@ -70,6 +73,10 @@ class Base:
     """Its fingerprint."""
     processor: dict[str, list[float]] = field(default_factory=dict)
     """What it makes of a fixed file of each kind."""
+    adapter: str | None = None
+    """The name or folder of the peft adapter that the run started from, unless that was in memory."""
+    without_adapter: str | None = None
+    """If the run started from a peft adapter, the fingerprint of that adapter's base."""
 
 
 @dataclass(kw_only=True)
@@ -92,6 +99,8 @@ class Entry:
     """For it and each one remembered before it, the share of energy that was protected afterwards."""
     test_rows_in_train: int | None = None
     metric_version: int = 1
+    prototypes: list[str] = field(default_factory=list)
+    """Digests of those that it added to the memory."""
     stage: int = 0
     """How many tasks had been learned once it was part of the run."""
 
@@ -147,6 +156,20 @@ class Learned(Entry):
 
 
 @dataclass(kw_only=True)
+class Merge:
+    """The run's first steps were taken in other runs. The last of their tasks holds the update of all of them."""
+
+    steps: int
+    parts: dict[str, list[str]]
+    """The files that hold those runs' records, each with the names of its steps."""
+    scores_apart: dict[str, float | None]
+    """Each step's last score in its own run."""
+
+    def were_apart(self, first: str, second: str) -> bool:
+        return not any(first in names and second in names for names in self.parts.values())
+
+
+@dataclass(kw_only=True)
 class Record:
     format: int = FORMAT
     setup: Setup
@@ -166,6 +189,7 @@ class Record:
     predictions: list[dict[str, str]] = field(default_factory=lambda: [{}])
     """The files behind `scores`."""
     memory: str | None = None
+    merge: Merge | None = None
     homes: list[str] = field(default_factory=list)
     """Where the folder has been, so that files that moved with it are found again."""
     files: dict[str, str] = field(default_factory=dict)
@@ -183,6 +207,19 @@ class Record:
     @property
     def remembered(self) -> list[Entry]:
         return [entry for entry in self.steps if entry.protected]
+
+    @property
+    def merged(self) -> list[Entry]:
+        """The steps that came by a merge."""
+        return self.steps[: self.merge.steps] if self.merge else []
+
+    @property
+    def lasting_memories(self) -> set[int]:
+        """Kept whatever `undo_depth` is: that of a merge, or those that a merge finds in other runs too."""
+        if self.merge:
+            return {sum(step.protected for step in self.merged)}
+        first = [step for step in self.remembered if step.stage == 0]
+        return {len(first), sum(step.is_default for step in first)} - {0}
 
     @property
     def superseded(self) -> set[str]:
@@ -221,6 +258,7 @@ class Record:
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
             "tasks": [Learned(**entry | {"region": _spelt_out(entry["region"])}) for entry in stored["tasks"]],
+            "merge": stored.get("merge") and Merge(**stored["merge"]),
         }
         return cls(**stored | parts)
 
@@ -250,6 +288,10 @@ def apart_file(stage: int) -> str:
 
 def replay_file(stage: int) -> str:
     return f"tasks/{stage:03}/replay.jsonl"
+
+
+def predictions_file(stage: int, name: str) -> str:
+    return f"predictions/{stage:03}/{file_name(name)}.jsonl"
 
 
 def labels_file(stage: int) -> str:

@@ -9,12 +9,12 @@ from parsp_mm.console import notice
 from parsp_mm.errors import require, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.fingerprints import fingerprint
-from parsp_mm.model.loading import at_revision, bind, load_skeleton, load_weights, tokenizer_fingerprint
+from parsp_mm.model.loading import at_revision, base_place, bind, load_skeleton, load_weights, tokenizer_fingerprint
 from parsp_mm.model.wording import keep_wording
 from parsp_mm.protection.deltas import Delta, from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import JOINED_MODEL, Learned, Setup, heads_file, update_file
+from parsp_mm.store.record import JOINED_MODEL, STARTING_ADAPTER, Learned, Setup, heads_file, update_file
 
 BASE = "base"
 """In place of a task: before any of them."""
@@ -33,14 +33,14 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     """The model before any task; `model` says where it is if it has moved."""
     setup = run.record.setup
     require_consent(setup.adapter, trust_code)
-    name = str(model or _joined_model(run) or setup.model)
+    name = str((model and base_place(str(model))) or _joined_model(run) or setup.model)
     require(bool(name), f"{run.path} was made from a model in memory; say where it is saved, with --model or model=")
     place = name if model else at_revision(name, setup.revision)
     prompting = setup.prompting
     skeleton = load_skeleton(place, setup.adapter, setup.processor, **prompting)
     weights = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
     require(
-        fingerprint(weights) == run.record.base.fingerprint,
+        fingerprint(weights) == (run.record.base.without_adapter or run.record.base.fingerprint),
         f"the base model has changed: '{name}' is not the one on which {run.path} was trained",
     )
     if setup.chat_template and getattr(skeleton.processor, "chat_template", None) != setup.chat_template:
@@ -48,6 +48,8 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
     backbone = bind(type(skeleton.adapter), weights, skeleton.processor, **prompting)
     keep_wording(backbone, setup.wording)
     make_ready(backbone, setup)
+    if run.record.base.without_adapter:
+        merge(backbone.weights, from_tensors(run.tensors(STARTING_ADAPTER)))
     require(
         run.record.base.tokenizer in (None, tokenizer_fingerprint(backbone)),
         f"the tokenizer has changed: that of '{name}' is not the one with which {run.path} was trained",
@@ -58,7 +60,7 @@ def load_base(run: RunFolder, model: str | Path | None, device: str, trust_code:
             np.allclose(found.get(kind, 0), recorded, rtol=PROCESSOR_TOLERANCE, atol=PROCESSOR_TOLERANCE),
             f"the processor has changed: that of '{name}' prepares {kind} files differently than {run.path} saw them",
         )
-    if model:
+    if model and name == str(model):
         setup.model = str(Path(name).resolve()) if Path(name).is_dir() else name
     return backbone
 

@@ -27,7 +27,7 @@ def set_apart(rows: list[dict[str, Any]], covered: Collection[int]) -> list[dict
 def results(record: Record) -> dict[str, Any]:
     names = [task.name for task in record.tasks]
     averaged = averaged_tasks(record)
-    ap = _mean([record.scores[stage].get(task.name) for stage, task in averaged])
+    ap = _mean([_when_learned(record, task) for _, task in averaged])
     fp = _mean([record.scores[-1].get(task.name) for _, task in averaged])
     forget = None
     if ap is not None and fp is not None:
@@ -49,6 +49,12 @@ def results(record: Record) -> dict[str, Any]:
             if "test" in anchor.digests
         },
     }
+
+
+def _when_learned(record: Record, task: Learned) -> float | None:
+    """The stage of a merge's last task has the scores of the merged model."""
+    is_last_merged = record.merge and task.stage == record.merged[-1].stage
+    return (record.merge.scores_apart if record.merge and is_last_merged else record.scores[task.stage]).get(task.name)
 
 
 def _backward_transfer(record: Record) -> float | None:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from parsp_mm.errors import require
-from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import BASE_ANSWERS, Entry, Learned, Record, memory_file, reservoir_file
+from parsp_mm.store.first_moments import FIRST_SKETCHES
+from parsp_mm.store.folder import PARTS, RunFolder
+from parsp_mm.store.record import BASE_ANSWERS, CONFLICTS, Entry, Learned, Record, memory_file, reservoir_file
 from parsp_mm.store.restoring import stage_after
 
 
@@ -37,6 +38,14 @@ def truncate(run: RunFolder, count: int) -> list[Entry]:
         count -= 1
     kept, undone = steps[:count], steps[count:]
     stage = sum(isinstance(step, Learned) for step in kept)
+    if record.merge and count < record.merge.steps:
+        require(
+            stage == 0,
+            "the tasks of a merge have no order to go back in; `parsp forget` takes any of them out",
+        )
+        record.merge = None
+        for name in (*run.names_in(PARTS), CONFLICTS):
+            run.discard(name)
     _restore_settings(record, kept[-1].chosen if kept else record.first_settings)
     _drop_memories(run, sum(step.protected for step in kept))
     if run.has(reservoir := reservoir_file(len(record.tasks))) and stage < len(record.tasks):
@@ -51,9 +60,7 @@ def truncate(run: RunFolder, count: int) -> list[Entry]:
                 scores |= {name: score} if name in scores else {}
     del record.tasks[stage:], record.scores[stage + 1 :], record.predictions[stage + 1 :]
     for step in undone:
-        for scores, files in zip(record.scores, record.predictions, strict=True):
-            scores.pop(step.name, None)
-            run.discard(files.pop(step.name, ""))
+        _drop_scores(run, step.name)
     record.anchors = [step for step in kept if not isinstance(step, Learned)]
     if not stage:
         run.discard(BASE_ANSWERS)
@@ -61,7 +68,30 @@ def truncate(run: RunFolder, count: int) -> list[Entry]:
     return undone
 
 
+def drop_anchor(run: RunFolder, name: str) -> None:
+    """One that is only scored, so that nothing else depends on it."""
+    record = run.record
+    record.anchors = [anchor for anchor in record.anchors if anchor.name != name]
+    _drop_scores(run, name)
+    for task in record.tasks:
+        task.covers.pop(name, None)
+        task.scores_before.pop(name, None)
+        task.supersedes = [other for other in task.supersedes if other != name]
+    if record.steps and record.steps[-1].is_default:
+        truncate(run, len(record.steps))
+
+
+def _drop_scores(run: RunFolder, name: str) -> None:
+    for scores, files in zip(run.record.scores, run.record.predictions, strict=True):
+        scores.pop(name, None)
+        run.discard(files.pop(name, ""))
+
+
 def _drop_memories(run: RunFolder, kept: int) -> None:
+    if run.can_read(FIRST_SKETCHES) and kept < len(run.record.remembered):
+        run.add(FIRST_SKETCHES, {source: one[:, :kept] for source, one in run.tensors(FIRST_SKETCHES).items()})
+    if not kept:
+        run.discard(FIRST_SKETCHES)
     for count in range(kept + 1, len(run.record.remembered) + 1):
         run.discard(memory_file(count))
         run.record.memory = memory_file(kept) if kept else None

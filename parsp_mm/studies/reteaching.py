@@ -23,11 +23,9 @@ def config_of(run: RunFolder) -> dict[str, Any]:
     old_base: Any = SimpleNamespace(size=record.base.size)
     is_default = setup.method["lr"] == make_method(setup.method | {"lr": None}).learning_rate(old_base)
     return {
-        **{
-            key: getattr(setup, key)
-            for key in ("model", "seed", "system", "max_tokens", "training", "template_options")
-        },
+        **{key: getattr(setup, key) for key in ("seed", "system", "max_tokens", "training", "template_options")},
         **{key: value for key, value in (record.config or {}).items() if key in ("zero_shot", "scoring", "dtype")},
+        "model": record.base.adapter or setup.model,
         "quantization": setup.quantization,
         "method": setup.method | ({"lr": None} if is_default else {}),
         "anchors": [anchor.settings for anchor in anchors],

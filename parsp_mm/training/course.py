@@ -21,17 +21,30 @@ from parsp_mm.model.adapter import Adapter
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
-from parsp_mm.model.loading import at_revision, bind, commit_of, load_skeleton, load_weights, tokenizer_fingerprint
+from parsp_mm.model.loading import (
+    at_revision,
+    bind,
+    commit_of,
+    load_skeleton,
+    load_weights,
+    loading,
+    tokenizer_fingerprint,
+)
+from parsp_mm.model.peft_models import TEMPLATE, adapter_file, base_of, taken_off, with_adapter
 from parsp_mm.model.stopping import make_end_reachable
+from parsp_mm.model.templates import read_template
 from parsp_mm.model.wording import wording_of
 from parsp_mm.protection.capacity import capacity_warnings
+from parsp_mm.protection.deltas import merge, to_tensors
 from parsp_mm.protection.drift import drift
 from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.pooling import prototype_digests
 from parsp_mm.registry import metrics, split_file_reference
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import (
     BASE_ANSWERS,
+    STARTING_ADAPTER,
     Base,
     Entry,
     Record,
@@ -41,6 +54,7 @@ from parsp_mm.store.record import (
     without_secrets,
 )
 from parsp_mm.store.restoring import apply_updates, limit_rows, load_base, make_ready, require_consent, stage_after
+from parsp_mm.store.starting_adapter import as_deltas
 from parsp_mm.store.undoing import steps_before, truncate
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.general import OWN_ANCHOR, General
@@ -48,6 +62,10 @@ from parsp_mm.training.loop import Training
 from parsp_mm.training.rebuilding import mend_memory
 from parsp_mm.training.scoring import Scored, Scorer
 from parsp_mm.training.workspace import Workspace
+
+
+def _recorded_name(name: str) -> str:
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
 class Course:
@@ -71,15 +89,20 @@ class Course:
     @classmethod
     def start(cls, model: Any, processor: Any, adapter: str | type[Adapter], method: Method, setup: Setup) -> "Course":
         ranks.require_known_launcher()
-        backbone = bind(adapter, model.eval(), processor, **setup.prompting)
-        make_ready(backbone, setup)
-        method.check(backbone)
-        setup.quantization = "nf4" if backbone.is_quantised else None
-        method.require_fit_for(setup.quantization, setup.training["encoders"])
-        check_before_training(backbone)
+        with taken_off(model) as (model, factors):
+            backbone = bind(adapter, model.eval(), processor, **setup.prompting)
+            make_ready(backbone, setup)
+            starting = as_deltas(backbone, factors)
+            method.check(backbone)
+            setup.quantization = "nf4" if backbone.is_quantised else None
+            method.require_fit_for(setup.quantization, setup.training["encoders"])
+            method.settled(backbone).require_use_of(setup.training)
+            check_before_training(backbone)
+        without_adapter = backbone.fingerprint() if starting else None
+        merge(backbone.weights, starting)
         make_end_reachable(backbone)
         name = model.name_or_path
-        setup.model = str(Path(name).resolve()) if name and Path(name).is_dir() else name
+        setup.model = _recorded_name(name)
         setup.dtype, setup.revision = backbone.dtype_name, commit_of(name, setup.revision)
         units = {block.key: block.units for block in backbone.blocks}
         base = Base(
@@ -88,11 +111,19 @@ class Course:
             units=units,
             tokenizer=tokenizer_fingerprint(backbone),
             processor=backbone.processor_fingerprint(),
+            without_adapter=without_adapter,
         )
-        return cls(backbone, method, RunFolder(Record(setup=setup, base=base)))
+        run = RunFolder(Record(setup=setup, base=base))
+        if starting:
+            run.add(STARTING_ADAPTER, to_tensors(starting))
+        return cls(backbone, method, run)
 
     @classmethod
     def from_base(cls, adapter: str | type[Adapter], method: Method, setup: Setup, device: str) -> "Course":
+        given = setup.model, setup.revision
+        if base := base_of(*given):
+            setup.model, setup.revision = base
+            setup.chat_template = setup.chat_template or read_template(adapter_file(given[0], TEMPLATE, given[1]))
         # Wrong settings should not wait for the weights.
         skeleton = load_skeleton(place := at_revision(setup.model, setup.revision), adapter, setup.processor)
         method.check_settings(skeleton, setup.training)
@@ -100,7 +131,12 @@ class Course:
         model = load_weights(place, skeleton, setup.dtype, device, setup.seed, setup.quantization)
         setup.processor = without_secrets(setup.processor)
         model.name_or_path = setup.model
-        return cls.start(model, skeleton.processor, adapter, method, setup)
+        if base:
+            with loading(given[0], "adapter"):
+                model = with_adapter(model, *given)
+        course = cls.start(model, skeleton.processor, adapter, method, setup)
+        course.record.base.adapter = base and _recorded_name(given[0])
+        return course
 
     @classmethod
     def open(
@@ -172,6 +208,12 @@ class Course:
         notice(f"Scoring {task.name} before any training")
         scratch = self.workspace.scratch(0, self.fingerprint)
         self.scorer.enter(0, task.name, self.scorer.score(task, self.workspace, scratch))
+
+    def score_now(self, entries: list[Entry]) -> None:
+        with self.answering():
+            scored = self.scorer.score_again(entries, self.workspace, Scratch())
+        for name, rows in scored.items():
+            self.scorer.enter(self.stage, name, rows)
 
     def score_aside(self, task: Task) -> Scored:
         with self.answering():
@@ -289,12 +331,15 @@ class Course:
         self.scorer.known[task.name] = task
         if memory is not None:
             entry.protected, entry.capacity = True, self.method.capacity(memory)
+            known = {one for step in self.record.remembered for one in step.prototypes}
+            entry.prototypes = [one for one in prototype_digests(memory) if one not in known]
             names, shares = [one.name for one in self.record.remembered], self.method.coverage(memory)
             entry.coverage = dict(zip(names[len(names) - len(shares) :], shares, strict=True))
             for warning in capacity_warnings(entry.coverage, entry.capacity) if shares else ():
                 notice(f"  Warning: {warning}")
             for count in range(1, len(self.record.remembered) - self.record.setup.training["undo_depth"]):
-                self.run.discard(memory_file(count))
+                if count not in self.record.lasting_memories:
+                    self.run.discard(memory_file(count))
             self.record.memory = memory_file(len(self.record.remembered))
             self.run.add(self.record.memory, memory.tensors)
 

@@ -1,6 +1,6 @@
 """The `Learner`: a model, a method, and all that they have learned."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -21,11 +21,13 @@ from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.scaling import Neurons, located, scaled_units
 from parsp_mm.model.templates import read_template
 from parsp_mm.registry import adapters, anchor_reference, methods
-from parsp_mm.store.folder import locked
+from parsp_mm.store.folder import RunFolder, locked
 from parsp_mm.store.record import Setup
 from parsp_mm.training.course import Course
+from parsp_mm.training.forgetting import forget
 from parsp_mm.training.history import undo
 from parsp_mm.training.loop import Training
+from parsp_mm.training.merging import merge_runs
 from parsp_mm.training.references import frozen_twin, open_to_trainers
 from parsp_mm.training.session import Session
 from parsp_mm.training.shipping import ship
@@ -96,6 +98,25 @@ class Learner:
         return cls._of(Course.open(folder, model, device, trust_code, after))
 
     @classmethod
+    def merge(
+        cls,
+        runs: Sequence["str | Path | Learner"],
+        *,
+        model: str | Path | None = None,
+        device: str = "auto",
+        trust_code: bool = False,
+    ) -> "Learner":
+        """One learner from run folders or learners on the same base, with no rows. Save it before they change."""
+        require(not isinstance(runs, str | Path), "a merge takes a list of runs")
+        known: dict[str, Task] = {}
+        for course in (one._course for one in runs if isinstance(one, Learner)):
+            course.require_untouched()
+            known |= course.scorer.known
+        opened = [one._course.run.copy() if isinstance(one, Learner) else RunFolder.open(one) for one in runs]
+        is_trusted = trust_code or all(isinstance(one, Learner) for one in runs)
+        return cls._of(merge_runs(opened, model, device, is_trusted, known))
+
+    @classmethod
     def _of(cls, course: Course) -> "Learner":
         learner = cls.__new__(cls)
         learner._course = course
@@ -130,6 +151,10 @@ class Learner:
     def undo(self, to: str | None = None) -> None:
         """Take back the last task or anchor with its settings, or all after `to`. It loads the base model again."""
         undo(self._course, to)
+
+    def forget(self, name: str) -> None:
+        """Take out any task or anchor, as if it had never been there. The steps after it are taught again."""
+        forget(self._course, name)
 
     def configure(self, *, method: Mapping[str, Any] | None = None, training: Mapping[str, Any] | None = None) -> None:
         """Change some keys for the tasks to come."""

@@ -14,7 +14,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import merge
 from parsp_mm.store.first_moments import FIRST_SKETCHES, converted, is_first_form, sketches_of
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Entry
+from parsp_mm.store.record import Entry, memory_file
 from parsp_mm.store.restoring import deltas_to_merge, limit_rows, put_heads
 from parsp_mm.training.general import OWN_ANCHOR, General
 from parsp_mm.training.workspace import Workspace
@@ -48,7 +48,9 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
     notice(f"Rebuilding {record.memory} from the old training rows")
     backbone, merged = load_base(), 0
     general = General(backbone, record.base.fingerprint)
-    tensors: dict[str, Tensor] = {}
+    # That of a merge cannot be made from rows.
+    pooled = sum(step.protected for step in record.merged)
+    tensors = run.tensors(memory_file(pooled)) if pooled else {}
 
     def merge_up_to(stage: int) -> None:
         nonlocal merged
@@ -56,7 +58,7 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
             merge(backbone.weights, deltas_to_merge(run, backbone, record.tasks[merged]))
             put_heads(run, backbone, merged := merged + 1)
 
-    for entry in record.remembered:
+    for entry in record.remembered[pooled:]:
         # Its rows are made on the weights that it began with.
         merge_up_to(entry.stage - (entry in record.tasks))
         limit_rows(backbone, entry.max_tokens)
@@ -78,7 +80,8 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
 
 
 def _old_tasks(run: RunFolder, known: Mapping[str, Task]) -> dict[str, Task]:
-    return {one.name: _old_task(one, known) for one in run.record.remembered if not one.is_default}
+    own = run.record.steps[len(run.record.merged) :]
+    return {one.name: _old_task(one, known) for one in own if one.protected and not one.is_default}
 
 
 def _old_task(entry: Entry, known: Mapping[str, Task]) -> Task:

@@ -10,13 +10,12 @@ from parsp_mm.console import notice
 from parsp_mm.data.metric import keeps_score
 from parsp_mm.data.task import Task
 from parsp_mm.errors import ParspError, require
-from parsp_mm.files import file_name
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.evaluation import mean_score, score_rows
 from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.store.record import Entry, Learned
+from parsp_mm.store.record import Entry, Learned, predictions_file
 from parsp_mm.store.results import set_apart
 from parsp_mm.store.stored_rows import last_predictions, stored_test
 from parsp_mm.training.corrections import Asked, covered_rows, plain
@@ -88,7 +87,7 @@ class Scorer:
         record = self.run.record
         record.scores[stage][name] = None if scored is None else mean_score(scored)
         if scored is not None:
-            file = f"predictions/{stage:03}/{file_name(name)}.jsonl"
+            file = predictions_file(stage, name)
             record.predictions[stage][name] = file
             self.run.add(file, scored)
 

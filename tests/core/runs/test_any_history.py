@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -22,7 +22,7 @@ class Killed(BaseException):
 
 
 def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, model_folder, tmp_path, monkeypatch):
-    for module in ("studies.stream", "report.pages"):
+    for module in ("studies.stream", "studies.apart", "report.pages"):
         monkeypatch.setattr(f"parsp_mm.{module}.write_run_report", lambda _: None)
     for name in tiny.WORDS:
         tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.examples(name, 8))
@@ -31,8 +31,12 @@ def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, m
     Learner.from_pretrained(model_folder, training={"epochs": 1, "undo_depth": 1}).save(empty := tmp_path / "empty")
 
     def take(folder, command, *options):
-        outcome = parsp(command, folder, *options)
+        merged = folder.with_name("merged")
+        outcome = parsp(command, folder, *options, *(["--out", merged] if command == "merge" else []))
         assert outcome.status == 0, outcome.err
+        if command == "merge":
+            shutil.rmtree(folder)
+            merged.rename(folder)
 
     class Life(RuleBasedStateMachine):
         def __init__(self):
@@ -69,6 +73,33 @@ def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, m
         def names(self, command=None):
             return [name for name, step in self.steps if command in (None, step[0])]
 
+        def since_merge(self, command=None):
+            later = self.names()[self.names().index(merges[-1]) + 1 :] if (merges := self.names("merge")) else None
+            return [name for name in self.names(command) if later is None or name in later]
+
+        def forgettable(self):
+            """Later steps keep the settings that they had, and `--more` takes its name from earlier ones."""
+            has_more = any("--more" in step for _, step in self.steps)
+            return [name for name, step in self.steps if "--set" not in step and not (has_more and step[0] == "learn")]
+
+        @precondition(lambda self: self.steps and len(self.names("merge")) < 2)
+        @rule(file=files)
+        def merge(self, file):
+            # Its name sorts last, so the merge goes on with this run's settings.
+            other = shutil.copytree(empty, Path(self.place.name, name := f"z{self.count}"))
+            take(other, "learn", "--name", name, "--train", file, "--test", file)
+            take(self.run, "merge", other)
+            self.steps, self.count = [*self.steps, (name, ["merge", other])], self.count + 1
+
+        @precondition(lambda self: self.forgettable())
+        @rule(data=st.data(), kill=kills)
+        def forget(self, data, kill):
+            name = data.draw(st.sampled_from(self.forgettable()))
+            if self.change(lambda: take(self.run, "forget", name), kill):
+                del self.steps[self.names().index(name)]
+                RunFolder.open(self.run)
+                assert not any(f'"{name}"' in file.read_text() for file in self.run.rglob("*.json*"))
+
         @rule(
             file=files, flags=st.sampled_from([[], ["--corrects"]]), keys=st.sets(st.sampled_from(SETTINGS)), kill=kills
         )
@@ -89,20 +120,20 @@ def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, m
             step = ["protect", "--name", name := f"a{self.count}", "--train", file]
             self.steps += [(name, step)] * self.change(lambda: take(self.run, *step), kill)
 
-        @precondition(lambda self: self.steps)
+        @precondition(lambda self: self.since_merge())
         @rule(kill=kills)
         def undo(self, kill):
             if self.change(lambda: take(self.run, "undo"), kill):
                 self.steps.pop()
 
-        @precondition(lambda self: len(self.names("learn")) > 1)
+        @precondition(lambda self: len(self.since_merge("learn")) > 1)
         @rule(kill=kills)
         def undo_far(self, kill):
-            first, second = self.names("learn")[:2]
+            first, second = self.since_merge("learn")[:2]
             if self.change(lambda: take(self.run, "undo", "--to", first), kill):
                 del self.steps[self.names().index(second) :]
 
-        @precondition(lambda self: self.steps)
+        @precondition(lambda self: self.since_merge())
         @rule(file=files, kill=kills)
         def save_another_last_step_over_the_folder(self, file, kill):
             (learner := Learner.load(self.run)).undo()
@@ -113,7 +144,8 @@ def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, m
         @invariant()
         def holds_just_its_own_files(self):
             run = RunFolder.open(self.run)
-            assert [step.name for step in run.record.steps if not step.is_default] == self.names()
+            names, own = [step.name for step in run.record.steps if not step.is_default], self.since_merge()
+            assert sorted(names) == sorted(self.names()) and names[len(names) - len(own) :] == own
             found = {file.relative_to(self.run).as_posix() for file in self.run.rglob("*") if file.is_file()}
             beside = {name for name in found if name.startswith("work/")} | {"run.json", "results.json", "parsp.lock"}
             assert found - beside == run.record.files.keys() and run.damaged(predictions=True) == []
@@ -127,6 +159,7 @@ def test_any_history_ends_with_the_weights_of_that_history_run_straight(parsp, m
                 take(folder, *last)
             lived, direct = (RunFolder.open(folder) for folder in (self.run, straight))
             assert lived.record.tasks[-1].fingerprint == direct.record.tasks[-1].fingerprint
+            assert lived.record.files[lived.record.memory] == direct.record.files[direct.record.memory]
             assert lived.results == direct.results and audit_run(self.run).failures == []
 
-    run_state_machine_as_test(Life, settings=settings(max_examples=4, stateful_step_count=7))
+    run_state_machine_as_test(Life, settings=settings(max_examples=4, stateful_step_count=7, phases=[Phase.generate]))
