@@ -1,6 +1,7 @@
 """Which old labels a task rehearses: those that its own rows could be taken for."""
 
 import random
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +18,8 @@ RIVALRY = 8
 # Likeness falls off with this power of the share of their wording that two kinds of request have in common.
 SHARPNESS = 4
 MOST_ROWS_A_LABEL = 16
+# Low enough for three labels to be merged into one.
+OVERRULED_SHARE = 0.25
 
 
 @torch.no_grad()
@@ -27,7 +30,7 @@ def made_up_rows(
     own = [prototype_of(backbone, some) for some in groups]
     asked = across_answers(rows, ROWS_ASKED, seed)
     if corrects and old:
-        overruled = _wrong_answers(backbone, asked)
+        overruled = _overruled(backbone, asked)
         old = [label for label in old if _text(backbone, label.answer) not in overruled]
     if not (old and most):
         return []
@@ -54,9 +57,13 @@ def _rivalry(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:
     return found
 
 
-def _wrong_answers(backbone: Backbone, rows: Sequence[Encoded]) -> set[str]:
-    given = answer(backbone, rows, LONGEST_LABEL)
-    return {text for text, row in zip(given, rows, strict=True) if text != _text(backbone, row.targets[:LONGEST_LABEL])}
+def _overruled(backbone: Backbone, rows: Sequence[Encoded]) -> set[str]:
+    """What many rows of another answer get now. A label that only a few are mistaken for still holds."""
+    given = defaultdict(list)
+    for row, text in zip(rows, answer(backbone, rows, LONGEST_LABEL), strict=True):
+        given[_text(backbone, row.targets[:LONGEST_LABEL])].append(text)
+    counts = ((text, count / len(own), right) for right, own in given.items() for text, count in Counter(own).items())
+    return {text for text, share, right in counts if text != right and share >= OVERRULED_SHARE}
 
 
 def _text(backbone: Backbone, tokens: Sequence[int]) -> str:
