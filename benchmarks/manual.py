@@ -80,6 +80,10 @@ def _of(row: Row, keys: Sequence[str]) -> tuple[Any, ...]:
     return tuple(row[key] for key in keys)
 
 
+def _method(row: Row) -> str:
+    return CONTENDERS.get(name := str(row["contender"]), name)
+
+
 def _rank(name: str, known: Mapping[str, str]) -> tuple[int, str]:
     return [*known, name].index(name), name
 
@@ -113,7 +117,7 @@ def ablations(changed: Sequence[Row], defaults: Sequence[Row]) -> str:
 
     def own(row: Row) -> Row:
         before, after = usual.get(_of(row, RUN)), row.get("fp")
-        words = [] if row["contender"] == "parsp" else [CONTENDERS.get(row["contender"], row["contender"])]
+        words = [] if row["contender"] == "parsp" else [_method(row)]
         change = None if before is None or after is None else _score(after - before)
         return {"Settings": " ".join([*words, *(f"`{one}`" for one in row["settings"])]), "Change of FP": change}
 
@@ -146,8 +150,9 @@ def merging(rows: Sequence[Row]) -> str:
     first |= {"drift": "Drift", "commit": "Commit"}
 
     def further(row: Row) -> str:
-        others = (key for key in row if key not in (*first, "kept", "command", "conflicts"))
-        return "; ".join(f"{key.replace('_', ' ')}: {_cell(row[key])}" for key in others)
+        others = {key: value for key, value in row.items() if key not in (*first, "kept", "command")}
+        others |= {"conflicts": len(row["conflicts"])} if "conflicts" in row else {}
+        return "; ".join(f"{key.replace('_', ' ')}: {_cell(value)}" for key, value in others.items())
 
     lines = [{name: row.get(key) for key, name in first.items()} | {"Also": further(row)} for row in rows]
     return _paragraphs(table(lines, 3), _commands(row["command"] for row in rows))
@@ -173,7 +178,7 @@ def blocks(folder: Path) -> dict[str, str]:
     runs = {(*_of(row, RUN), *row["settings"]): row for row in (*read("earlier-baselines"), *read("panel"))}
     rows = sorted(runs.values(), key=_in_order)
     defaults = [row for row in rows if not row["settings"]]
-    methods = [{"Method": CONTENDERS.get(row["contender"], row["contender"])} for row in defaults]
+    methods = [{"Method": _method(row)} for row in defaults]
     sections = defaultdict(list)
     for entry in read("benchmarks"):
         sections[entry.get("section", "other-benchmarks")].append(benchmark(entry))

@@ -58,6 +58,14 @@ def test_a_run_stands_beside_its_baselines_and_an_ablation_beside_its_default(ma
     assert found["headline"].splitlines()[2:] == ["| Intents (HWU64) | M | 8 | test | 2 | 92.0 | 82.0 | 0.06 | 75.0 |"]
 
 
+def test_a_merge_is_shown_with_its_further_figures_and_its_command(manual, tmp_path):
+    usual = {"stream": "hwu64", "tasks": 12, "runs": 4, "command": "merge them", "commit": "abc"}
+    rows = [usual | {"contender": "merged", "fp": 80.0, "kept": [80.0], "conflicts": ["a and b"], "cpu_seconds": 9}]
+    lines = manual.blocks(store(tmp_path, merging=rows))["merging"].splitlines()
+    assert lines[2] == "| hwu64 | 12 | 4 | merged | 80.0 | abc | conflicts: 1; cpu seconds: 9 |"
+    assert "merge them" in lines
+
+
 def test_a_result_that_no_page_shows_is_refused(manual, tmp_path):
     store(tmp_path, benchmarks=[{"section": "nowhere", "rows": [{"seconds": 1}]}])
     with pytest.raises(ValueError, match="nowhere"):
