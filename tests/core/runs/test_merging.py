@@ -4,12 +4,14 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import tiny
-from parsp_mm import Learner, ParspError, Task
+import tiny_media
+from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.protection import pooling
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.tiles import Moment
@@ -169,3 +171,23 @@ def test_tasks_taught_apart_give_one_run_as_jobs_and_under_a_launcher(parsp, con
     merges = [RunFolder.open(tmp_path / way / "merged") for way in ("jobs", "launched")]
     assert merges[0].record.tasks[-1].fingerprint == merges[1].record.tasks[-1].fingerprint
     assert json.loads((jobs / "merged/results.json").read_text())["anchors"].keys() == {"general"}
+
+
+def test_a_picture_task_merges_with_a_text_task(tmp_path):
+    folder, files = tiny_media.save(tmp_path / "model", "idefics3"), tiny_media.pictures(tmp_path)
+    rows = [Example(f"{word} one", name, image=path) for name, path in files.items() for word in tiny.FILLERS[:4]]
+    learners = [Learner.from_pretrained(folder, method=tiny.METHOD) for _ in range(2)]
+    for learner, task in zip(learners, [Task("naming", rows, rows), tiny.task("animals")], strict=True):
+        learner.learn(task)
+    (merged := Learner.merge(learners))._course.run.commit(tmp_path / "run")
+    assert any(label.medium for label in merged._course.memory().prototypes)
+    assert None not in merged.results["matrix"][-1] and audit_run(tmp_path / "run").failures == []
+
+
+def test_a_run_of_an_earlier_release_merges_and_forgets(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[2] / "releases/format-4", tmp_path / "old") / "damped"
+    (branch := Learner.load(old)).undo()
+    branch.learn(Task("new", tiny.examples("sizes", 8), epochs=1))
+    (merged := Learner.merge([old, branch])).forget(first := branch.results["tasks"][0])
+    merged._course.run.commit(tmp_path / "run")
+    assert first not in merged.results["tasks"] and audit_run(tmp_path / "run").failures == []
