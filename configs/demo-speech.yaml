@@ -6,7 +6,6 @@ join:
   tasks:
     - {name: kinds, format: synthetic-sounds, instruction: "Which sound is this?", train: "#kinds:0-75%"}
 method: {name: parsp, calibration_rows: 32, memory_positions: 512}
-training: {epochs: 5}
 
 anchors:
   - {name: kinds, format: synthetic-sounds, instruction: "Which sound is this?", train: "#kinds:0-75%", test: "#kinds:75-100%"}

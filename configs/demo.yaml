@@ -1,6 +1,5 @@
 # Three small synthetic tasks, made by demo-data/generate.py. A few minutes on two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-training: {epochs: 2}
 
 tasks:
   - {name: tickets, train: demo-data/tickets-train.jsonl, test: demo-data/tickets-test.jsonl}
