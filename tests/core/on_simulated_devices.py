@@ -69,7 +69,7 @@ def test_a_spread_model_learns_as_on_the_host(name):
     assert found == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("method", [{}, {"projection": "hard", "sparsity": 0.4, "rank": 8}])
+@pytest.mark.parametrize("method", [{"memory_rows": 1}, {"projection": "hard", "sparsity": 0.4, "rank": 8}])
 def test_a_spread_model_learns_where_to_look(method, tmp_path):
     rows = [
         Example(name, image=path, box=(30, 0, 50, 30), request="box")
