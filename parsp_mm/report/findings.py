@@ -34,6 +34,13 @@ def label_notes(run: RunFolder) -> list[str]:
     return notes
 
 
+def weak_notes(record: Record) -> list[str]:
+    """Only by accuracy, since under partial credit a task can be learned with a low score."""
+    scores = {task.name: task.train_score or 0.0 for task in record.tasks if task.train_metric == "accuracy"}
+    weak = [f"{name} ({shown(scores[name])})" for name in sorted(scores, key=scores.__getitem__) if scores[name] < 50]
+    return [f"Not learned, with most training rows wrong: {_listed(weak)}."] if weak else []
+
+
 def loss_notes(run: RunFolder) -> list[str]:
     """The largest losses on test rows, each with an answer that changed."""
     record = run.record
@@ -96,4 +103,5 @@ def unmeasured_notes(record: Record) -> list[str]:
 
 
 def findings(run: RunFolder) -> list[str]:
-    return [*conflict_notes(run), *loss_notes(run), *correction_notes(run.record), *unmeasured_notes(run.record)]
+    on_tasks = [*weak_notes(run.record), *conflict_notes(run), *loss_notes(run)]
+    return [*on_tasks, *correction_notes(run.record), *unmeasured_notes(run.record)]

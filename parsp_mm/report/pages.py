@@ -17,13 +17,14 @@ from parsp_mm.files import file_name, replacing, write_text
 from parsp_mm.registry import sections as added_sections
 from parsp_mm.report.figures import STYLE, to_one_column
 from parsp_mm.report.run_sections import FOLLOWING, LEADING
-from parsp_mm.report.summary import SUMMARIES, run_label
+from parsp_mm.report.summary import MOST_COLUMNS, SUMMARIES, run_label
 from parsp_mm.report.tables import is_numeric, shown, to_csv, to_latex, to_markdown
 from parsp_mm.section import Section
 from parsp_mm.store.folder import RunFolder, holds_run
 from parsp_mm.store.report_files import FORMS, PAGE, make_room
 from parsp_mm.store.results import averaged_tasks
 
+MOST_OPEN_ROWS = 30
 MEANINGS = {
     "AP": "mean score when learned",
     "FP": "mean score at the end",
@@ -39,10 +40,13 @@ def write_run_report(run: RunFolder) -> None:
     record, results = run.record, run.results
     with rc_context(STYLE):
         sections = [*(build(run) for build in LEADING), *_added(run), *(build(run) for build in FOLLOWING)]
+        for table in (table for section in sections if section for table in section.tables):
+            if len(table.rows) > MOST_OPEN_ROWS and len(record.tasks) > MOST_COLUMNS and not table.folded_under:
+                table.folded_under = f"All {len(table.rows)} rows"
         write_page(
             run.path,
             title=f"{run_label(run)} on {Path(record.setup.model).name or 'a model'}",
-            subtitle=" → ".join(results["tasks"]) or "No task has been learned yet.",
+            subtitle=_in_order(results["tasks"]) or "No task has been learned yet.",
             headlines={
                 name: (shown(results[key]) or "n/a", MEANINGS[name])
                 for name, key in SUMMARIES.items()
@@ -50,6 +54,10 @@ def write_run_report(run: RunFolder) -> None:
             },
             sections=[section for section in sections if section],
         )
+
+
+def _in_order(names: Sequence[str]) -> str:
+    return f"{len(names)} tasks, from {names[0]} to {names[-1]}" if len(names) > MOST_COLUMNS else " → ".join(names)
 
 
 def write_comparison(runs: Sequence[RunFolder], folder: Path, against: str | None = None) -> list[Section]:

@@ -212,7 +212,8 @@ def training(run: RunFolder) -> Section | None:
         starts = [sum(len(task.losses) for task in tasks[:number]) for number in range(len(tasks))]
         for number, (start, task) in enumerate(zip(starts, tasks, strict=True)):
             axes.plot(range(start, start + len(task.losses)), task.losses, color=COLOURS[number % len(COLOURS)])
-        axes.set_xticks(starts, [task.name for task in tasks], ha="left")
+        if len(tasks) <= MOST_COLUMNS:
+            axes.set_xticks(starts, [task.name for task in tasks], ha="left")
         axes.set(title="Training loss by step", ylim=(0, None))
         axes.grid()
         section.figures["training"] = figure
