@@ -1,7 +1,7 @@
 """Which old labels a task rehearses: those that its own rows could be taken for."""
 
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -30,8 +30,9 @@ def made_up_rows(
     own = [prototype_of(backbone, some) for some in groups]
     asked = across_answers(rows, ROWS_ASKED, seed)
     if corrects and old:
-        overruled = _overruled(backbone, asked)
-        old = [label for label in old if _text(backbone, label.answer) not in overruled]
+        wanted = [_text(backbone, row.targets[:LONGEST_LABEL]) for row in asked]
+        gone = overruled(list(zip(wanted, answer(backbone, asked, LONGEST_LABEL), strict=True)))
+        old = [label for label in old if _text(backbone, label.answer) not in gone]
     if not (old and most):
         return []
     frame, generator = frame_of(rows), random.Random(seed)
@@ -57,13 +58,11 @@ def _rivalry(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:
     return found
 
 
-def _overruled(backbone: Backbone, rows: Sequence[Encoded]) -> set[str]:
-    """What many rows of another answer get now. A label that only a few are mistaken for still holds."""
-    given = defaultdict(list)
-    for row, text in zip(rows, answer(backbone, rows, LONGEST_LABEL), strict=True):
-        given[_text(backbone, row.targets[:LONGEST_LABEL])].append(text)
-    counts = ((text, count / len(own), right) for right, own in given.items() for text, count in Counter(own).items())
-    return {text for text, share, right in counts if text != right and share >= OVERRULED_SHARE}
+def overruled(answers: Sequence[tuple[str, str]]) -> set[str]:
+    """Of what a correction's rows are to get and what they get now. A label that few are mistaken for still holds."""
+    rows = Counter(right for right, _ in answers)
+    shares = ((right, given, count / rows[right]) for (right, given), count in Counter(answers).items())
+    return {given for right, given, share in shares if given != right and share >= OVERRULED_SHARE}
 
 
 def _text(backbone: Backbone, tokens: Sequence[int]) -> str:

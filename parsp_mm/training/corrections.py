@@ -9,6 +9,7 @@ from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL
 from parsp_mm.model.decoding import answer
+from parsp_mm.protection.rehearsal import overruled
 
 ROWS_ASKED = 256
 # Fewer rows say too little about a whole label.
@@ -50,7 +51,8 @@ def covered_rows(old: Sequence[Asked], correction: Sequence[Asked]) -> list[int]
     """Those that it answers otherwise, and those like the rows in which it overrules their answer."""
     wanted = {row.prompt: row.answer for row in correction}
     covered = {at for at, row in enumerate(old) if wanted.get(row.prompt, row.answer) != row.answer}
-    for label in {row.given for row in correction if row.given != row.answer} & {row.answer for row in old}:
+    labels = overruled([(row.answer, row.given) for row in correction if row.given is not None])
+    for label in labels & {row.answer for row in old}:
         scope = _Scope(
             changed=list({frozenset(row.prompt) for row in correction if row.given == label != row.answer}),
             kept=[frozenset(row.prompt) for row in correction if row.answer == label],

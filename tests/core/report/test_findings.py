@@ -127,8 +127,12 @@ OLD += asked(["my parcel is late", "send the parcel"], "shipping")
         (asked(["why this fee", "a wrong price"], "prices", "billing"), []),
         (asked(["my parcel is late"], "delays"), [3]),
         (asked(BILLING, "payments", "billing") + asked(["my invoice is wrong too"], "billing", "billing"), [0, 2]),
+        (
+            asked(BILLING, "payments", "billing") + asked(["my fee is late", "a late fee"], "payments", "shipping"),
+            [0, 1, 2],
+        ),
     ],
-    ids=["a label", "one wording", "single cases", "the same prompt", "a split"],
+    ids=["a label", "one wording", "single cases", "the same prompt", "a split", "a few mistaken rows"],
 )
 def test_what_a_correction_covers(correction, covered):
     assert covered_rows(OLD, correction) == covered
