@@ -79,8 +79,8 @@ def _without(before: RunFolder, name: str, like: Course) -> Course:
     run.has_undone = True
     if later:
         run.record.config = deepcopy(before.record.config)
-    for kind in ("anchors", "tasks") if (config := run.record.config) else ():
-        config[kind] = [planned for planned in config[kind] if planned["name"] != name]
+    if config := run.record.config:
+        config |= {kind: [one for one in config[kind] if one["name"] != name] for kind in ("anchors", "tasks")}
     course.mend_memory()
     _repeat(course, later, before)
     _complete_scores(course)

@@ -57,7 +57,7 @@ def test_a_learner_forgets_in_place_with_the_rows_that_it_has(model_folder, tmp_
 
     lived, straight = taught("sizes", "colours", "animals"), taught("sizes", "animals")
     lived.save(tmp_path / "run")
-    with pytest.raises(ParspError, match=r"'animals'.*given in memory"):
+    with pytest.raises(ParspError, match=r"taught again without 'colours'.*given in memory"):
         Learner.load(tmp_path / "run").forget("colours")
     model = lived.model
     lived.forget("colours")
