@@ -40,7 +40,7 @@ class Card:
         lines = [
             f"The base model is {_code(base or 'not named')}"
             + (f", at revision {_code(setup.revision)}." if setup.revision else "."),
-            f"parsp-mm taught it {len(record.tasks)} tasks in a row, by the method {_code(method)}.",
+            f"parsp-mm taught it {len(record.tasks)} tasks, by the method {_code(method)}.",
             *(
                 []
                 if drift is None
@@ -64,7 +64,8 @@ class Card:
             [
                 entry.name,
                 Path(metric_of(entry)).name,
-                *(record.scores[stage].get(entry.name) for stage in (entry.stage, -1)),
+                record.first_score(entry),
+                record.scores[-1].get(entry.name),
                 *([self.scores.get(entry.name)] if self.scores else []),
             ]
             for entry in record.entries

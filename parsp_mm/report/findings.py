@@ -55,14 +55,14 @@ def loss_notes(run: RunFolder) -> list[str]:
 
 
 def _lost(record: Record, entry: Entry) -> float:
-    before, now = (record.scores[stage].get(entry.name) for stage in (entry.stage, -1))
+    before, now = record.first_score(entry), record.scores[-1].get(entry.name)
     if before is None or now is None:
         return 0.0
     return 100 * (now - before) / max(before, 1.0) if entry.is_loss else before - now
 
 
 def _loss_note(run: RunFolder, entry: Entry) -> str:
-    before, now = (shown(run.record.scores[stage][entry.name]) for stage in (entry.stage, -1))
+    before, now = shown(run.record.first_score(entry)), shown(run.record.scores[-1][entry.name])
     note = f"Lost: {entry.name} went from {before} to {now}."
     pairs = zip(run.predictions(entry.stage, entry.name), run.predictions(-1, entry.name), strict=False)
 

@@ -50,7 +50,7 @@ def task_table(record: Record) -> Table:
     rows: list[list[Cell]] = []
     for task in record.tasks:
         sampled = f", on {share:.0%} of them" if (share := task.train_share_scored or 1) < 1 else ""
-        scores = [record.scores[at].get(task.name) for at in (task.stage, -1)]
+        scores = [record.first_score(task), record.scores[-1].get(task.name)]
         drift = None if task.drift is None else f"{task.drift:.3f}"
         rows.append([task.name, task.train_score, task.train_metric and task.train_metric + sampled, *scores, drift])
     used = [not rows or any(row[at] is not None for row in rows) for at in range(len(columns))]

@@ -234,6 +234,12 @@ class Record:
         planned = [*self.config["anchors"], *self.config["tasks"]] if self.config else []
         return [one["name"] for one in planned if not self.has_entry(one["name"])]
 
+    def first_score(self, entry: Entry) -> float | None:
+        """Just after it was learned or added. The last stage of a merge has the merged model's scores instead."""
+        if self.merge and entry.name in self.merge.scores_apart and entry.stage == self.merged[-1].stage:
+            return self.merge.scores_apart[entry.name]
+        return self.scores[entry.stage].get(entry.name)
+
     def has_entry(self, name: str) -> bool:
         return any(entry.name == name for entry in self.entries)
 

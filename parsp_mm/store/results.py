@@ -27,7 +27,7 @@ def set_apart(rows: list[dict[str, Any]], covered: Collection[int]) -> list[dict
 def results(record: Record) -> dict[str, Any]:
     names = [task.name for task in record.tasks]
     averaged = averaged_tasks(record)
-    ap = _mean([_when_learned(record, task) for _, task in averaged])
+    ap = _mean([record.first_score(task) for _, task in averaged])
     fp = _mean([record.scores[-1].get(task.name) for _, task in averaged])
     forget = None
     if ap is not None and fp is not None:
@@ -51,18 +51,11 @@ def results(record: Record) -> dict[str, Any]:
     }
 
 
-def _when_learned(record: Record, task: Learned) -> float | None:
-    """The stage of a merge's last task has the scores of the merged model."""
-    is_last_merged = record.merge and task.stage == record.merged[-1].stage
-    return (record.merge.scores_apart if record.merge and is_last_merged else record.scores[task.stage]).get(task.name)
-
-
 def _backward_transfer(record: Record) -> float | None:
     """The mean change of every task but the last, which cannot have changed."""
-    earlier = [(stage, task.name) for stage, task in averaged_tasks(record) if stage < len(record.tasks)]
-    learned, kept = (
-        _mean([record.scores[-1 if at_end else stage].get(name) for stage, name in earlier]) for at_end in (False, True)
-    )
+    earlier = [task for stage, task in averaged_tasks(record) if stage < len(record.tasks)]
+    learned = _mean([record.first_score(task) for task in earlier])
+    kept = _mean([record.scores[-1].get(task.name) for task in earlier])
     return None if learned is None or kept is None else kept - learned
 
 

@@ -16,6 +16,7 @@ from parsp_mm.protection import pooling
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.tiles import Moment
 from parsp_mm.report.merges import conflict_notes
+from parsp_mm.report.summary import task_table
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
 
@@ -125,7 +126,10 @@ def test_two_answers_to_the_same_requests_are_named(runs, model_folder):
         for s in ("train", "test")
     ]
     rival.learn(Task("rival", *rows))
-    same, like = conflict_notes(Learner.merge([runs["colours"], rival])._course.run)[:2]
+    run = Learner.merge([runs["colours"], rival])._course.run
+    same, like = conflict_notes(run)[:2]
+    apart = [RunFolder.open(runs["colours"]).results["fp"], rival.results["fp"]]
+    assert [row[3] for row in task_table(run.record).rows] == apart != run.results["matrix"][-1]
     assert "colours and rival" in same and "4 of their test rows" in same
     assert all(word in like for word in ("made up", "warm", "big"))
 
