@@ -34,7 +34,8 @@ def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
         shared = [token for token in in_order if counts[token] >= max(FEWEST_ROWS, len(own))]
         for token in shared:
             places = {row: row.prompt.index(token, start) for row in own[:ROWS]}
-            with backbone.batch(list(places)) as batch:
+            # Kept prompts have no logits.
+            with backbone.keeping(None), backbone.batch(list(places)) as batch:
                 chances = backbone.logits(batch.inputs, batch.locate([[at - 1] for at in places.values()])).softmax(1)
             if fmean(chances[:, token].tolist()) < (MOST_CHANCE_OF_LAST if token == shared[-1] else MOST_CHANCE):
                 likely = [one for one in _stand_ins(backbone, token, chances) if one not in counts]

@@ -4,6 +4,7 @@ import tiny
 from parsp_mm import Example, Task
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.own_text import packaged_prompts
+from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection import neighbours as module
 
 
@@ -18,6 +19,14 @@ def test_only_the_subject_is_replaced_and_the_answers_are_the_models_own():
     ]
     assert [subject] in changes and all(len(own) == 1 for own in changes)
     assert [backbone.prompter.decode(list(one.targets[:-1])) for one in found] == answer(backbone, found, 8)
+
+
+def test_they_are_the_same_while_the_rows_prompts_are_kept():
+    backbone = tiny.adapter()
+    rows = [backbone.encode(Example(f"{start} red {end}", "cold")) for start, end in ("12", "34", "56")]
+    expected = module.neighbours(backbone, rows)
+    with backbone.keeping(keep_prompts(backbone, rows)):
+        assert module.neighbours(backbone, rows) == expected != []
 
 
 def test_rows_that_share_no_subject_have_none():
