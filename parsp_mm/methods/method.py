@@ -35,6 +35,8 @@ class Schedule:
 
     least_steps: int = 0
     """Unless the epochs are set."""
+    most_steps: int = 0
+    """Up to which those epochs are run again while the rows are not learned."""
     targets_per_step: int | None = None
     """Unless the batch size is set."""
     margin: float = 0.0

@@ -35,7 +35,7 @@ HARD_KEYS = (
 DAMPED_KEYS = ("layer_share", "region_share", "directions", "stiffness", "margin", "rehearsed_rows", "max_disturbance")
 UNUSED_WHEN_DAMPED = {"weight_decay": 0.0, "max_grad_norm": 1.0}
 SPARSITY = 0.05
-LEAST_STEPS, TARGETS_PER_STEP = 24, 72
+LEAST_STEPS, MOST_STEPS, TARGETS_PER_STEP = 24, 90, 72
 
 
 @register_method("parsp")
@@ -152,7 +152,9 @@ class Parsp(Method):
         return self.projection == "damped"
 
     def schedule(self, objective: Objective) -> Schedule:
-        damped = Schedule(least_steps=LEAST_STEPS, targets_per_step=TARGETS_PER_STEP, margin=self.margin)
+        damped = Schedule(
+            least_steps=LEAST_STEPS, most_steps=MOST_STEPS, targets_per_step=TARGETS_PER_STEP, margin=self.margin
+        )
         return damped if self._is_damped and not objective.reaches_prompts else Schedule()
 
     @property

@@ -20,9 +20,9 @@ from parsp_mm.errors import ParspError, require, require_installed, require_posi
 from parsp_mm.hashing import derive_seed
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, Encoded
+from parsp_mm.model.batches import Batch, Encoded, across_answers
 from parsp_mm.model.checkpointing import set_checkpointing
-from parsp_mm.model.losses import Loss, summed_loss
+from parsp_mm.model.losses import Loss, answered, summed_loss
 from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.objectives import Objective, handicaps_of
 from parsp_mm.protection.updates import Backward, Update, seeded
@@ -35,12 +35,15 @@ EPOCHS = 3
 BATCH_SIZE, LARGEST_BATCH = 8, 32
 # How often a made-up row is trained in the course of a task.
 REHEARSALS = 4
+# The share of its rows that a task must answer to be spared another round. A few may well be mislabelled.
+LEARNED, ROWS_CHECKED = 0.95, 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
     epochs: int | None = None
-    """By default three, or under the damped projection as many as make 24 steps. A task that writes boxes as maps
+    """By default three, or under the damped projection as many as make 24 steps, and again up to 90 steps while labels
+    are unlearned. A task that writes boxes as maps
     gets as many as make 192 steps, up to 15.
     """
     batch_size: int | None = None
@@ -144,6 +147,7 @@ class TaskTrainer:
         per_step = self._rows_per_step(rows)
         steps_per_epoch = math.ceil(len(rows) / per_step)
         steps = self._plan(rows, settings.epochs or self._default_epochs(rows, steps_per_epoch), per_step)
+        rounds = 1 if settings.epochs else max(1, self.method.schedule(self.objective).most_steps // len(steps))
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = self.update.optimiser(parameters, self.lr) or kind(
             parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True
@@ -157,13 +161,14 @@ class TaskTrainer:
             objective, prepared = _Objective(self.backbone, self._loss), accelerator.prepare(optimiser)
             objective = objective if ranks.is_sharded() else accelerator.prepare(objective)
             backward, unread = partial(self._backward, accelerator, objective), []
-            for step in progress(range(len(history.losses), len(steps)), f"training {self.name}"):
+            for step in self._steps_to_take(len(history.losses), len(steps), rounds, rows):
                 if history.epochs_since_best >= settings.patience:
                     notice(f"  stopping early after epoch {len(history.validation_losses)}")
                     break
-                rate = optimiser.param_groups[0]["lr"] = self.lr * rate_factor(step, len(steps), settings.warmup)
+                at = step % len(steps)
+                rate = optimiser.param_groups[0]["lr"] = self.lr * rate_factor(at, len(steps), settings.warmup)
                 with seeded(derive_seed(self.seed, "step", step), self.backbone.device):
-                    loss = self._gradient(backward, parameters, steps[step], step)
+                    loss = self._gradient(backward, parameters, steps[at], step)
                 norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
                 prepared.step()
                 prepared.zero_grad()
@@ -182,6 +187,20 @@ class TaskTrainer:
         if best:
             assign(parameters, best)
         return history
+
+    def _steps_to_take(self, done: int, in_round: int, rounds: int, rows: Sequence[Encoded]) -> Iterator[int]:
+        """A short schedule is run again while it leaves labels unlearned, since some models learn more slowly."""
+        for start in range(done - done % in_round, rounds * in_round, in_round):
+            if start >= max(1, done) and self._has_learned(rows):
+                return
+            yield from progress(range(max(start, done), start + in_round), f"training {self.name}")
+
+    def _has_learned(self, rows: Sequence[Encoded]) -> bool:
+        labelled = across_answers([row for row in rows if row.has_label], ROWS_CHECKED, self.seed)
+        with self.backbone.keeping(self.update.kept_prompts), self.backbone.mixing_types():
+            return (
+                not labelled or float(ranks.once(partial(answered, self.backbone, labelled)).float().mean()) >= LEARNED
+            )
 
     def _loss(self, _: Backbone, batch: Batch) -> Tensor:
         return self.objective.loss(batch, handicaps_of(batch, self.method.schedule(self.objective).margin))
