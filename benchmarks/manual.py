@@ -1,6 +1,5 @@
 """`python -m benchmarks.manual` writes the tables of the manual and the README from the JSON in `results/`."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from .kept_results import RESULTS, read_results
+
 Row = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results"
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SETTING = ("stream", "model", "split", "tasks")
@@ -172,7 +172,7 @@ def benchmark(entry: Row) -> str:
 
 def blocks(folder: Path) -> dict[str, str]:
     def read(name: str) -> list[Row]:
-        return list(json.loads(file.read_text("utf-8"))) if (file := folder / f"{name}.json").exists() else []
+        return read_results(folder / f"{name}.json")
 
     # A baseline that the panel has run since replaces the earlier figure.
     runs = {(*_of(row, RUN), *row["settings"]): row for row in (*read("earlier-baselines"), *read("panel"))}

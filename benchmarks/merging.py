@@ -2,7 +2,6 @@
 starts from a plain LoRA. Runs are watched on validation rows, and scored here on test rows, by exact greedy answers.
 """
 
-import json
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -26,11 +25,11 @@ from parsp_mm.store.folder import holds_run
 from parsp_mm.training.session import Session
 
 from .harness import Figures, clinc, show
-from .panel.__main__ import _commit, _read
+from .kept_results import RESULTS, current_commit, keep_result
 from .panel.contenders import JOINT
 from .panel.streams import STREAMS
 
-KEPT = Path(__file__).parent / "results" / "merging.json"
+KEPT = RESULTS / "merging.json"
 COMBINATIONS = {"cat": None, "ties": 0.5, "dare_ties": 0.5}
 """With their densities."""
 PLAIN_EPOCHS, PLAIN_BATCH = 3, 8
@@ -137,16 +136,13 @@ def main(
     out: Path = KEPT,
 ) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    study, commit = Study(stream, tasks, runs, work), _commit()
+    study, commit = Study(stream, tasks, runs, work), current_commit()
     command = " ".join(["python -m benchmarks.merging", *sys.argv[1:]]).replace(str(work), "DIR")
     for name in contenders or ("merged", "one_run", "peft_merges", "from_adapter"):
         result, started = {"stream": stream, "tasks": tasks, "runs": runs, "contender": name}, time.process_time()
         measure: Callable[[], Figures] = getattr(study, name)
         show("merging", figures := result | measure() | {"cpu_seconds": round(time.process_time() - started)})
-        kept = [old for old in _read(out) if not result.items() <= old.items()]
-        kept.append(figures | {"command": command, "commit": commit})
-        out.parent.mkdir(exist_ok=True)
-        out.write_text("[\n" + ",\n".join(map(json.dumps, kept)) + "\n]\n")
+        keep_result(out, result, figures | {"command": command, "commit": commit})
 
 
 if __name__ == "__main__":

@@ -355,3 +355,11 @@ def media_tasks(medium, folder):
         for name, path in files.items()
     ]
     return [Task("naming", naming, naming, "nll"), Task("other", other, other, "nll")]
+
+
+def eager_attentions(backbone, row):
+    """By layer, from transformers' own plain attention, which the model keeps."""
+    backbone.model.set_attn_implementation("eager")
+    with torch.no_grad(), backbone.batch([row], plain=True) as batch:
+        inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
+        return backbone.decoder_module(**inputs, output_attentions=True).attentions

@@ -1,7 +1,6 @@
 """`python -m benchmarks.panel`: run streams, and add each result to one JSON file with its commit and settings."""
 
 import json
-import subprocess
 import time
 from dataclasses import replace
 from itertools import product
@@ -14,10 +13,11 @@ import yaml
 from parsp_mm.errors import require, unknown
 
 from ..harness import show
+from ..kept_results import RESULTS, current_commit, keep_result, read_results
 from .contenders import CONTENDERS
 from .streams import SCREENED_TASKS, STREAMS
 
-KEPT = Path(__file__).parents[1] / "results" / "panel.json"
+KEPT = RESULTS / "panel.json"
 IDENTITY = ("stream", "model", "split", "tasks", "seed", "contender", "settings")
 
 
@@ -46,27 +46,17 @@ def main(
         stream = replace(stream, model=model or stream.model, tasks=stream.tasks[:count])
         identity = name, Path(stream.model).name, split, len(stream.tasks), number, who, assignments or []
         result = dict(zip(IDENTITY, identity, strict=True))
-        if who != "parsp" and (not stream.has_labels or any(result.items() <= old.items() for old in _read(out))):
+        is_kept = any(result.items() <= old.items() for old in read_results(out))
+        if who != "parsp" and (not stream.has_labels or is_kept):
             continue
         started = time.process_time()
         figures = CONTENDERS[who](stream, number, settings) | {"cpu_seconds": time.process_time() - started}
         show("panel", result | {key: value for key, value in figures.items() if key not in ("learned", "kept")})
-        others = [old for old in _read(out) if not result.items() <= old.items()]
-        kept = [*others, result | _rounded(figures) | {"commit": _commit()}]
-        out.write_text("[\n" + ",\n".join(map(json.dumps, kept)) + "\n]\n")
-
-
-def _read(file: Path) -> list[dict[str, Any]]:
-    return list(json.loads(file.read_text())) if file.exists() else []
+        keep_result(out, result, _rounded(figures) | {"commit": current_commit()})
 
 
 def _rounded(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 3))
-
-
-def _commit() -> str:
-    described = ["git", "describe", "--always", "--dirty"]
-    return subprocess.run(described, capture_output=True, text=True, cwd=Path(__file__).parent).stdout.strip()
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ class Stream:
     """Whether all tasks draw on one list of labels, so that the discriminant can answer them."""
 
 
-def _config(name: str, *assignments: str) -> Config:
-    return plan_runs(name, assignments)[0].config
+def _config(name: str) -> Config:
+    return plan_runs(name, ())[0].config
 
 
 def _by_labels(model: str, train: list[Example], scored: list[Example], seed: int) -> Stream:

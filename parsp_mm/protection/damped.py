@@ -127,9 +127,11 @@ class DampedUpdate(ConstrainedUpdate):
     @torch.no_grad()
     def keep_within_bound(self) -> None:
         """After each of our own steps, so that nothing that training has reached is cut afterwards."""
+        if self._bound == math.inf:
+            return
         device = self.layers[0].free.device
         moved = torch.stack([layer.moved().to(device) for layer in self.layers]).sum(dim=0)
-        if len(moved) and self._bound < math.inf:
+        if len(moved):
             share = (WITHIN_ROUNDING * self._bound / moved.max().sqrt()).clamp(max=1)
             for layer in self.layers:
                 layer.free.mul_(share.to(layer.free.device))

@@ -69,6 +69,11 @@ def scaled(deltas: Mapping[str, Delta], share: float) -> dict[str, Delta]:
     return {key: delta if share == 1 else replace(delta, values=delta.values * share) for key, delta in deltas.items()}
 
 
+def spread(part: Tensor, index: Tensor | None, size: int) -> Tensor:
+    """With rows of zeros for those that it does not cover."""
+    return part if index is None else part.new_zeros(size, *part.shape[1:]).index_copy(0, index.to(part.device), part)
+
+
 def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
     parts = {f"{key}/{part.name}": getattr(delta, part.name) for key, delta in deltas.items() for part in fields(Delta)}
     return {name: _shortest(tensor) for name, tensor in parts.items() if tensor is not None}

@@ -18,6 +18,11 @@ NOISE = 1e-6
 POSITIONS_PER_FOLD = 4096
 
 
+def input_widths(backbone: Backbone) -> list[int]:
+    """Matrices that share an input count once."""
+    return list({matrix.source: matrix.columns for matrix in backbone.matrices}.values())
+
+
 def fold(factor: Tensor, vectors: Tensor, keep: int) -> Tensor:
     """The incremental basis: `U Sigma` of `[factor, vectors^T]`, cut to `keep` columns, by the smaller Gram matrix.
 
@@ -58,8 +63,7 @@ class Memory(ABC):
 
     def traced_bytes(self, backbone: Backbone) -> int:
         """About how many it holds while it remembers."""
-        widths = {matrix.source: matrix.columns for matrix in backbone.matrices}.values()
-        return 4 * min(self.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(widths)
+        return 4 * min(self.positions or POSITIONS_PER_FOLD, POSITIONS_PER_FOLD) * sum(input_widths(backbone))
 
     def as_general(self) -> Self:
         """For rows that stand for all that the base model can do."""
@@ -68,6 +72,9 @@ class Memory(ABC):
     def corrected(self, backbone: Backbone, seed: int) -> Self:
         """Without what a correction has just overruled."""
         return self
+
+    def after_step(self, backbone: Backbone, rows: Sequence[Encoded], seed: int, *, corrects: bool) -> Self:
+        return (self.corrected(backbone, seed) if corrects else self).remember(backbone, rows, seed)
 
     def disturbance(self, deltas: Mapping[str, Delta]) -> list[float]:
         """For each step that is remembered, how far the deltas move its answers, if this memory can tell."""

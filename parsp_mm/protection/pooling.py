@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parsp_mm.hashing import digest
 from parsp_mm.model.blocks import Matrix
-from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.deltas import Delta, spread
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Moments, Part
 from parsp_mm.protection.tiles import Moment, tiled
@@ -102,11 +102,8 @@ def added_up(matrix: Matrix, deltas: Sequence[Delta]) -> Delta:
 
 
 def _all_columns(delta: Delta, matrix: Matrix) -> Tensor:
-    if delta.columns is None:
-        return delta.values
-    return torch.zeros(len(delta.values), matrix.columns).index_copy(1, delta.columns, delta.values)
+    return spread(delta.values.T, delta.columns, matrix.columns).T.contiguous()
 
 
 def _all_rows(delta: Delta, matrix: Matrix) -> Tensor:
-    left = torch.eye(len(delta.values)) if delta.left is None else delta.left
-    return left if delta.rows is None else torch.zeros(matrix.rows, left.shape[1]).index_copy(0, delta.rows, left)
+    return spread(torch.eye(len(delta.values)) if delta.left is None else delta.left, delta.rows, matrix.rows)

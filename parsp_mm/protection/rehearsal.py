@@ -26,13 +26,11 @@ OVERRULED_SHARE = 0.25
 def made_up_rows(
     backbone: Backbone, old: Sequence[Prototype], rows: Sequence[Encoded], most: int, seed: int, *, corrects: bool
 ) -> list[Encoded]:
-    groups = by_label(rows)
-    own = [prototype_of(backbone, some) for some in groups]
     asked = across_answers(rows, ROWS_ASKED, seed)
     if corrects and old:
-        wanted = [_text(backbone, row.targets[:LONGEST_LABEL]) for row in asked]
+        wanted = [label_text(backbone, row.targets[:LONGEST_LABEL]) for row in asked]
         gone = overruled(list(zip(wanted, answer(backbone, asked, LONGEST_LABEL), strict=True)))
-        old = [label for label in old if _text(backbone, label.answer) not in gone]
+        old = [label for label in old if label_text(backbone, label.answer) not in gone]
     if not (old and most):
         return []
     frame, generator = frame_of(rows), random.Random(seed)
@@ -40,7 +38,8 @@ def made_up_rows(
     weights = likeness * (1 + RIVALRY * _rivalry(backbone, asked)[[label.answer[0] for label in old]])
     count = min(most, MOST_ROWS_A_LABEL * float(likeness.sum()))
     shares = (weights * count / weights.sum().clamp(min=1e-9)).tolist()
-    scatter = [one for some, label in zip(groups, own, strict=True) for one in scatter_of(backbone, some, label)]
+    with_media = [some for some in by_label(rows) if some[0].media]
+    scatter = [one for some in with_media for one in scatter_of(backbone, some, prototype_of(backbone, some))]
     return [
         label.made_up(generator, scatter)
         for label, share in zip(old, shares, strict=True)
@@ -65,5 +64,5 @@ def overruled(answers: Sequence[tuple[str, str]]) -> set[str]:
     return {given for right, given, share in shares if given != right and share >= OVERRULED_SHARE}
 
 
-def _text(backbone: Backbone, tokens: Sequence[int]) -> str:
+def label_text(backbone: Backbone, tokens: Sequence[int]) -> str:
     return backbone.prompter.decode([token for token in tokens if token not in backbone.prompter.stop_tokens])

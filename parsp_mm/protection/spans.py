@@ -12,7 +12,7 @@ from parsp_mm.errors import require
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
-from parsp_mm.protection.memory import NOISE, Memory, fold
+from parsp_mm.protection.memory import NOISE, Memory, fold, input_widths
 from parsp_mm.protection.projected import Projector
 from parsp_mm.protection.sources import (
     by_source,
@@ -133,7 +133,7 @@ class Spans(Memory):
         return self._with_shares(tensors)
 
     def stored_bytes(self, backbone: Backbone) -> int:
-        widths = [matrix.columns for matrix in by_source(backbone.matrices).values()]
+        widths = input_widths(backbone)
         return sum(4 * 3 * width**2 for width in widths)
 
     def state(self, source: str) -> State:

@@ -16,7 +16,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.encoders import encoder_inputs
-from parsp_mm.protection.memory import NOISE, Memory, fold
+from parsp_mm.protection.memory import NOISE, Memory, fold, input_widths
 from parsp_mm.protection.sources import by_source, gradient_rows, inputs_at, sample_positions, stacked_by_source
 
 Source = Literal["activations", "gradients", "both"]
@@ -86,7 +86,7 @@ class Subspaces(Memory):
             yield encoder_inputs(backbone, rows, self.positions, seed)
 
     def stored_bytes(self, backbone: Backbone) -> int:
-        widths = [matrix.columns for matrix in by_source(backbone.matrices).values()]
+        widths = input_widths(backbone)
         stored = sum(4 * width * (2 * width if self.form == "dense" else self.keep) for width in widths)
         return max(stored, self.budget if self.coverage else 0)
 

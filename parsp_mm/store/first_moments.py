@@ -16,7 +16,7 @@ from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.own_text import fitting, packaged_prompts
-from parsp_mm.protection.deltas import Delta
+from parsp_mm.protection.deltas import Delta, spread
 from parsp_mm.protection.moments import SKETCHES
 from parsp_mm.protection.observing import answer_inputs, observe
 from parsp_mm.protection.tiles import Moment, tiling
@@ -81,7 +81,7 @@ def _converted(block: Block, old: Mapping[str, Tensor], energy: float) -> dict[s
     if (felt := old.get(f"{matrix.source}.felt")) is not None:
         parts["gradients"], parts["gradients_unit"] = Moment.of(felt.T).packed()
     sums = old[f"{matrix.source}.sketch"][..., :SKETCHES] * math.sqrt(energy / (SKETCHES * matrix.rows))
-    return parts | {"sketch": sums.new_zeros(matrix.columns, *sums.shape[1:]).index_copy(0, columns, sums).bfloat16()}
+    return parts | {"sketch": spread(sums, columns, matrix.columns).bfloat16()}
 
 
 def _with_labels(old: Mapping[str, Tensor], source: str) -> Tensor:

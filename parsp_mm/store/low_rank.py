@@ -9,7 +9,7 @@ from torch import Tensor
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
-from parsp_mm.protection.deltas import Delta, from_tensors
+from parsp_mm.protection.deltas import Delta, from_tensors, spread
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import STARTING_ADAPTER, update_file
 from parsp_mm.store.starting_adapter import adaptable_matrices
@@ -46,8 +46,8 @@ class Changes:
         for delta in self._deltas(matrix):
             values = delta.values.to(device)
             if delta.left is not None and not is_full:
-                left, right = _spread(delta.left.to(device), delta.rows, matrix.rows), values.T
-                found.append((left, _spread(right, delta.columns, matrix.columns).T))
+                left, right = spread(delta.left.to(device), delta.rows, matrix.rows), values.T
+                found.append((left, spread(right, delta.columns, matrix.columns).T))
                 continue
             total[delta.where] += values if delta.left is None else delta.left.to(device) @ values
             _mark(delta, rows, columns)
@@ -87,11 +87,6 @@ def _mark(delta: Delta, rows: Tensor, columns: Tensor) -> None:
         columns[delta.columns] = True
     else:
         rows[delta.where] = True
-
-
-def _spread(part: Tensor, index: Tensor | None, size: int) -> Tensor:
-    """With rows of zeros for those that it does not cover."""
-    return part if index is None else part.new_zeros(size, part.shape[1]).index_copy(0, index.to(part.device), part)
 
 
 def _identity(chosen: Tensor, device: torch.device) -> Tensor:

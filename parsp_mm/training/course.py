@@ -323,8 +323,9 @@ class Course:
         rows, seed = self.encode(task, "train"), self.seed(task, "memory")
         self.backbone.prepare(sample(rows, memory.rows, seed))
         scratch = scratch.within(memory.settings, self.record.remembered, rows, seed)
-        known = memory.corrected(self.backbone, seed) if task.corrects else memory
-        tensors = scratch.cached_tensors("subspaces", lambda: known.remember(self.backbone, rows, seed).tensors)
+        tensors = scratch.cached_tensors(
+            "subspaces", lambda: memory.after_step(self.backbone, rows, seed, corrects=task.corrects).tensors
+        )
         return replace(memory, tensors=tensors)
 
     def keep(self, task: Task, entry: Entry, memory: Memory | None) -> None:

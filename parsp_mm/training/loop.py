@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -18,7 +18,7 @@ from parsp_mm import ranks
 from parsp_mm.console import notice, progress
 from parsp_mm.errors import ParspError, require, require_installed, require_positive
 from parsp_mm.hashing import derive_seed
-from parsp_mm.methods.method import Method
+from parsp_mm.methods.method import Method, Schedule
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, across_answers
 from parsp_mm.model.checkpointing import set_checkpointing
@@ -43,8 +43,7 @@ LEARNED, ROWS_CHECKED = 0.95, 128
 class Training:
     epochs: int | None = None
     """By default three, or under the damped projection as many as make 24 steps, and again up to 90 steps while labels
-    are unlearned. A task that writes boxes as maps
-    gets as many as make 192 steps, up to 15.
+    are unlearned. A task that writes boxes as maps gets as many as make 192 steps, up to 15.
     """
     batch_size: int | None = None
     """Rows in a pass. By default 8. Under the damped projection, a step has as many as give 72 targets, up to 32."""
@@ -147,7 +146,7 @@ class TaskTrainer:
         per_step = self._rows_per_step(rows)
         steps_per_epoch = math.ceil(len(rows) / per_step)
         steps = self._plan(rows, settings.epochs or self._default_epochs(rows, steps_per_epoch), per_step)
-        rounds = 1 if settings.epochs else max(1, self.method.schedule(self.objective).most_steps // len(steps))
+        rounds = 1 if settings.epochs else max(1, self._schedule.most_steps // len(steps))
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = self.update.optimiser(parameters, self.lr) or kind(
             parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True
@@ -188,6 +187,10 @@ class TaskTrainer:
             assign(parameters, best)
         return history
 
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self.method.schedule(self.objective)
+
     def _steps_to_take(self, done: int, in_round: int, rounds: int, rows: Sequence[Encoded]) -> Iterator[int]:
         """A short schedule is run again while it leaves labels unlearned, since some models learn more slowly."""
         for start in range(done - done % in_round, rounds * in_round, in_round):
@@ -203,16 +206,16 @@ class TaskTrainer:
             )
 
     def _loss(self, _: Backbone, batch: Batch) -> Tensor:
-        return self.objective.loss(batch, handicaps_of(batch, self.method.schedule(self.objective).margin))
+        return self.objective.loss(batch, handicaps_of(batch, self._schedule.margin))
 
     def _rows_per_step(self, rows: Sequence[Encoded]) -> int:
-        size, targets = self.settings.batch_size, self.method.schedule(self.objective).targets_per_step
+        size, targets = self.settings.batch_size, self._schedule.targets_per_step
         if targets and not size:
             size = min(LARGEST_BATCH, math.ceil(targets / fmean(len(row.targets) for row in rows)))
         return (size or BATCH_SIZE) * self.settings.gradient_accumulation
 
     def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
-        least = math.ceil(self.method.schedule(self.objective).least_steps / steps_per_epoch)
+        least = math.ceil(self._schedule.least_steps / steps_per_epoch)
         return max(EPOCHS, least, self.objective.least_epochs(rows, steps_per_epoch))
 
     def _read(self, accelerator: Accelerator, unread: list[tuple[Tensor, float]], history: History) -> None:

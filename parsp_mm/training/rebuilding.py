@@ -72,10 +72,7 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
         else:
             rows = rows or workspace.encode(backbone, task, "train", str(merged))
             seed = derive_seed(record.setup.seed, task.name, "memory")
-            memory = replace(memory, tensors=tensors)
-            tensors = (
-                (memory.corrected(backbone, seed) if task.corrects else memory).remember(backbone, rows, seed).tensors
-            )
+            tensors = replace(memory, tensors=tensors).after_step(backbone, rows, seed, corrects=task.corrects).tensors
     return tensors
 
 

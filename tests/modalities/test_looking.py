@@ -28,12 +28,9 @@ def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path):
             batch, 0 * batch.weights
         )
 
-    backbone.model.set_attn_implementation("eager")
     expected, chosen = 0.0, looking_heads(backbone)
     for row in rows:
-        with torch.no_grad(), backbone.batch([row], plain=True) as batch:
-            inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
-            attentions = backbone.decoder_module(**inputs, output_attentions=True).attentions
+        attentions = tiny_media.eager_attentions(backbone, row)
         for block, heads in chosen.items():
             for head in heads:
                 for at in row.predicting:

@@ -164,12 +164,9 @@ def test_the_heads_are_taught_each_digits_own_token(tmp_path):
             batch, 0 * batch.weights
         )
 
-    backbone.model.set_attn_implementation("eager")
     expected, chosen = 0.0, looking_heads(backbone)
     for row in rows:
-        with torch.no_grad(), backbone.batch([row], plain=True) as batch:
-            inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
-            attentions = backbone.decoder_module(**inputs, output_attentions=True).attentions
+        attentions = tiny_media.eager_attentions(backbone, row)
         first, picture = row.predicting[map_targets(backbone, row)[0]], row.media[0].places[0]
         for block, heads in chosen.items():
             for cell in range(37):
