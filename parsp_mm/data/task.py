@@ -89,6 +89,8 @@ class Task:
     """For scoring. By default, a few more than the longest test answer has."""
     corrects: bool = field(default=False, kw_only=True)
     """Its rows overrule what the model learned or knew before."""
+    objective: str = field(default="auto", kw_only=True)
+    """How its rows are learned: `plain`, `facts`, `faq` or `study`. By default, the rows decide."""
     find_boundaries: bool = field(default=False, kw_only=True)
     """The train rows are many tasks, one after another. Each that is found is learned on its own."""
     stretch: tuple[int, int] | None = field(default=None, kw_only=True)

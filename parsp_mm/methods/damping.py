@@ -29,8 +29,10 @@ STEP = 0.1
 PRICE = 0.03
 # The share of that price that a correction pays.
 CORRECTING = 0.3
-# How many times a correction's labels count as old, where they follow general requests.
-MISPLACED = 10
+# How many times as much as a task's own inputs it must leave those that resemble them.
+HELD = 5
+# The tokens that all rows begin with move every answer together, and attention rests on them.
+SHARED = 30
 DIRECTIONS_PER_ROOT_OF_TARGETS = 4
 
 
@@ -47,18 +49,23 @@ class Damping:
     default_rate: float
 
     def begin(self, lesson: Lesson, memory: Moments) -> DampedUpdate:
-        backbone, rows = lesson.adapter, lesson.objective.as_trained(lesson.rows)
-        kept = keep_prompts(backbone, rows)
+        backbone, objective = lesson.adapter, lesson.objective
+        rows = objective.as_trained(lesson.rows)
+        # What is written at a subject changes the rest of its prompt.
+        kept = None if any(row.subject for row in rows) else lesson.kept_prompts or keep_prompts(backbone, rows)
         with backbone.keeping(kept):
-            made_up = self.made_up(lesson, memory)
-        keep_prompts(backbone, made_up, kept)
+            made_up = self.made_up(lesson, memory) + ranks.once(partial(objective.made_up, rows, lesson.seed))
+        if kept:
+            keep_prompts(backbone, made_up, kept)
         some = across_answers(rows, self.calibration_rows, lesson.seed)
         some += sample(lesson.sentences, self.calibration_rows, lesson.seed)
+        some += sample([row for row in made_up if row.subject], self.calibration_rows, lesson.seed)
         remembered = set(memory.matrices(backbone))
-        blocks = [block for block in upper_blocks(backbone, memory.layer_share) if block.output in remembered]
-        offered = [block.output for block in blocks]
+        blocks = objective.blocks() or upper_blocks(backbone, memory.layer_share)
+        blocks = [block for block in blocks if block.output in remembered]
+        offered, read = [block.output for block in blocks], some + made_up if kept else some
         with backbone.keeping(kept):
-            inputs = answer_inputs(backbone, offered, some + made_up, memory.positions, lesson.seed)
+            inputs = answer_inputs(backbone, offered, read, memory.positions, lesson.seed)
         found = self._directions(lesson, memory, inputs, offered, some)
 
         def layers(some: Sequence[Block]) -> list[DampedLayer]:
@@ -68,10 +75,12 @@ class Damping:
             unit = STEP / (self.default_rate * math.sqrt(entries))
             return [DampedLayer(_whole(one), found[one.key], memory.sketch(one.key), unit) for one in matrices]
 
-        with backbone.keeping(kept):
-            gains = dict(zip(blocks, self._gains(lesson, layers(blocks), some + made_up), strict=True))
-        best = sorted(blocks, key=gains.__getitem__, reverse=True)[: math.ceil(self.region_share * len(blocks))]
-        chosen = [block for block in blocks if block in best]
+        chosen = blocks
+        if not objective.memorises:
+            with backbone.keeping(kept):
+                gains = dict(zip(blocks, self._gains(lesson, layers(blocks), read), strict=True))
+            best = sorted(blocks, key=gains.__getitem__, reverse=True)[: math.ceil(self.region_share * len(blocks))]
+            chosen = [block for block in blocks if block in best]
         price = PRICE * self.stiffness * (CORRECTING if lesson.corrects else 1)
         update = DampedUpdate(layers(chosen), price, math.inf if lesson.corrects else self.max_disturbance)
         update.region = {block.key: list(range(block.units)) for block in chosen}
@@ -96,20 +105,23 @@ class Damping:
     ) -> dict[str, Directions]:
         """The task's own prompts count as old. A change that they feel would reach all that shares a word with them."""
         targets = sum(len(row.targets) for row in set(lesson.rows))
-        rank = min(self.directions, math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets)))
-        seen, found = observe(lesson.adapter, inputs, offered, rows, lesson.seed), {}
-        misplaced, beside = misplaced_labels(lesson.adapter, rows) if lesson.corrects else [], {}
-        if misplaced:
-            at_labels = answer_inputs(lesson.adapter, offered, misplaced, memory.positions, lesson.seed)
-            beside = observe(lesson.adapter, at_labels, offered, misplaced, lesson.seed)
+        rank = math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets))
+        if lesson.objective.memorises:
+            rank = len({(row.tokens[at], row.targets) for row in rows for at in row.keyed})
+        backbone, found = lesson.adapter, {}
+        seen = observe(backbone, inputs, offered, rows, lesson.seed)
+        others = lesson.objective.held(rows) or (misplaced_labels(backbone, rows) if lesson.corrects else [])
+        beside = answer_inputs(backbone, offered, others, memory.positions, lesson.seed) if others else {}
         for matrix in list(seen):
             own = seen.pop(matrix)
-            held = [own.shared, own.prompts]
-            held += [beside.pop(matrix).answers * MISPLACED**0.5] if misplaced else []
+            held = [own.shared * SHARED, own.prompts]
+            if others:
+                weight = own.answers.norm() / inputs[matrix].norm() * len(inputs[matrix]) ** 0.5
+                held.append(beside[matrix] * weight * (HELD / len(beside[matrix])) ** 0.5)
             device = matrix.weight.algebra_device
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held).to(device))
             felt = [memory.moment(matrix, "gradients"), Moment.of(own.gradients.to(device))]
-            found[matrix.key] = Directions.find(own.answers, old, felt, rank, lesson.seed)
+            found[matrix.key] = Directions.find(own.answers, old, felt, min(rank, self.directions), lesson.seed)
         return ranks.gather_layers(found)
 
     def _gains(self, lesson: Lesson, layers: Sequence[DampedLayer], rows: Sequence[Encoded]) -> list[float]:

@@ -12,6 +12,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import ModelError, from_settings, require, require_positive, unknown
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.objectives import Objective
@@ -63,6 +64,7 @@ class Lesson:
     sentences: Sequence[Encoded] = ()
     """Of the documents among the rows, which will be trained on their own too."""
     chosen_objective: Objective | None = None
+    kept_prompts: KeptPrompts | None = None
 
     @property
     def objective(self) -> Objective:
@@ -120,6 +122,10 @@ class Method(ABC):
     def settled(self, backbone: Backbone) -> Self:
         """With every default that depends on the model written out, as a run records it."""
         return replace(self, lr=self.learning_rate(backbone))
+
+    def takes(self, objective: Objective, memory: Memory | None) -> bool:
+        """Otherwise the rows are trained plainly."""
+        return not objective.memorises
 
     def schedule(self, objective: Objective) -> Schedule:
         return Schedule()

@@ -151,6 +151,11 @@ class Parsp(Method):
     def _is_damped(self) -> bool:
         return self.projection == "damped"
 
+    def takes(self, objective: Objective, memory: Memory | None) -> bool:
+        remembered = set(memory.matrices(objective.backbone)) if isinstance(memory, Moments) else set()
+        has_room = bool(remembered) and all(block.output in remembered for block in objective.blocks())
+        return has_room or not objective.memorises
+
     def schedule(self, objective: Objective) -> Schedule:
         damped = Schedule(
             least_steps=LEAST_STEPS, most_steps=MOST_STEPS, targets_per_step=TARGETS_PER_STEP, margin=self.margin

@@ -59,6 +59,11 @@ class Encoded:
     """How many of the prompt's last tokens are the model's own: an answer so far, or reasoning that is not trained."""
     classes: tuple[str, ...] = ()
     """For a classifier, those that the last token is the index of."""
+    subject: tuple[int, ...] = ()
+    """Of a fact, the positions that name what it is about."""
+    is_made_up: bool = False
+    held: tuple[Tensor, Tensor] | None = field(default=None, compare=False)
+    """In place of each target, the likeliest tokens and the log-probabilities that they are to keep."""
 
     @classmethod
     def of(cls, prompt: Sequence[int], targets: Sequence[int], **others: Any) -> "Encoded":
@@ -72,6 +77,15 @@ class Encoded:
     @cached_property
     def targets(self) -> tuple[int, ...]:
         return tuple(compress(self.tokens, self.trained))
+
+    @property
+    def keyed(self) -> Sequence[int]:
+        """The positions whose inputs a damped update reads."""
+        return self.subject or self.predicting
+
+    @property
+    def is_document(self) -> bool:
+        return all(self.trained[1:])
 
     @property
     def has_label(self) -> bool:

@@ -33,7 +33,8 @@ class KeptPrompts:
     def __init__(self, device: torch.device) -> None:
         self._past: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._tree = TokenTree(device, self._past)
-        self._paths: dict[tuple[int, ...], Tensor] = {}
+        self._paths: dict[tuple[int, ...], Tensor] = {(): torch.zeros(0, dtype=torch.long)}
+        self._states: list[Tensor] = []
 
     def holds(self, rows: Sequence[Encoded]) -> bool:
         return all(row.prompt[:-1] in self._paths for row in rows)
@@ -44,6 +45,15 @@ class KeptPrompts:
         inputs, places = self._tree.grow(prompts)
         self._paths |= {prompt: at + start for prompt, at in zip(prompts, places, strict=True)}
         return inputs, places
+
+    def note_states(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        """A hook for one layer, in the passes that add prompts."""
+        self._states.append(args[0].flatten(0, -2).cpu())
+
+    def states(self, rows: Sequence[Encoded]) -> dict[Encoded, Tensor]:
+        """What entered that layer: [positions, width] for each row."""
+        states = torch.cat(self._states)
+        return {row: states[self._paths[row.prompt[:-1]]] for row in rows}
 
     def answers(self, rows: Sequence[Encoded]) -> tuple[dict[str, Any], list[Tensor]]:
         """As `TokenTree.grow`, for a pass over the rest of these rows."""

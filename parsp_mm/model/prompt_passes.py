@@ -20,6 +20,11 @@ def kept_bytes(backbone: Backbone, rows: Sequence[Encoded]) -> int:
     return width * (shared + sum(len(prompt) - shared for prompt in {row.prompt for row in rows}))
 
 
+def describing_layer(backbone: Backbone) -> int:
+    """The one whose inputs say best what a prompt is about."""
+    return 2 * len(backbone.layouts) // 3
+
+
 @torch.no_grad()
 def keep_prompts(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts | None = None) -> KeptPrompts:
     """It keeps none where the model cannot run rows as a tree, or where they would not fit."""
@@ -29,7 +34,8 @@ def keep_prompts(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts 
     can_keep = rows and not backbone.encoder_blocks and backbone.can_share(max(row.length for row in rows), rows)
     if not can_keep or kept_bytes(backbone, rows) > MOST_BYTES:
         return kept
-    with backbone.computing(), backbone.evaluating(), tree_attention(backbone.config):
+    noting = backbone.layouts[describing_layer(backbone)].layer.register_forward_pre_hook(kept.note_states)
+    with noting, backbone.computing(), backbone.evaluating(), tree_attention(backbone.config):
         for group in progress(backbone.passes(rows), "reading the prompts"):
             some = [rows[at].up_to(1) for at in group]
             inputs, places = kept.grow(some)

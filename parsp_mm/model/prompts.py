@@ -1,6 +1,6 @@
 """From an example to tokens. Calibration, training and scoring all go through here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
@@ -135,6 +135,9 @@ class Prompter(TextTokens):
         if isinstance(self.template, CutTemplate):
             return written if "</think>" in example.answer else self.template.reply_in(written)
         return self.replies.read(example, written)
+
+    def answer_text(self, targets: Sequence[int]) -> str:
+        return self.decode([token for token in targets if token not in self.stop_tokens])
 
     @cached_property
     def replies(self) -> Replies:

@@ -11,7 +11,7 @@ SHORTEST = 12
 
 def sentences_of(prompter: Prompter, row: Encoded) -> list[Encoded]:
     """None, unless the row is a document of several."""
-    if len(row.prompt) > 1 or not all(row.trained[1:]):
+    if not row.is_document:
         return []
     cuts = [0]
     for at, token in enumerate(row.tokens[: len(row.tokens) - SHORTEST], start=1):

@@ -47,7 +47,7 @@ def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
         tokens = base["likeliest"][start : start + len(chances)].to(chances.device, torch.long)
         found.append(chances.gather(1, tokens).cpu())
         start += len(chances)
-    return max(0.0, float(divergence(base["log_chances"].double(), torch.cat(found).double())))
+    return max(0.0, float(divergence(base["log_chances"].double(), torch.cat(found).double()).mean()))
 
 
 def likeliest(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
@@ -57,9 +57,9 @@ def likeliest(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[Tensor, Tens
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:
-    """The mean over positions, from the log-probabilities of the same tokens."""
+    """At each position, from the log-probabilities of the same tokens."""
     before, after = _with_rest(before), _with_rest(after)
-    return (before.exp() * (before - after)).sum(dim=1).mean()
+    return (before.exp() * (before - after)).sum(dim=1)
 
 
 def _with_rest(log_chances: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
+from parsp_mm.data.task import Task
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.protection.deltas import Delta
 
 # Singular values below this share of the largest are rounding noise; relative, so that no scale can move it.
@@ -73,8 +75,17 @@ class Memory(ABC):
         """Without what a correction has just overruled."""
         return self
 
-    def after_step(self, backbone: Backbone, rows: Sequence[Encoded], seed: int, *, corrects: bool) -> Self:
-        return (self.corrected(backbone, seed) if corrects else self).remember(backbone, rows, seed)
+    def before_step(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> KeptPrompts | None:
+        """The prompts that a task leaves so nearly alone that it is trained and remembered without reading them again."""
+        return None
+
+    def rows_for(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> Sequence[Encoded]:
+        """Those by which a task is remembered."""
+        return rows
+
+    def after_step(self, backbone: Backbone, rows: Sequence[Encoded], seed: int, task: Task, *, taught: bool) -> Self:
+        rows = self.rows_for(backbone, rows, task) if taught else rows
+        return (self.corrected(backbone, seed) if task.corrects else self).remember(backbone, rows, seed)
 
     def disturbance(self, deltas: Mapping[str, Delta]) -> list[float]:
         """For each step that is remembered, how far the deltas move its answers, if this memory can tell."""

@@ -11,22 +11,25 @@ import torch
 from torch import Tensor
 
 from parsp_mm import ranks
+from parsp_mm.data.task import Task
 from parsp_mm.errors import require
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.blocks import Block, Matrix
+from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.losses import answered
+from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.objectives import blocks_of_objectives
+from parsp_mm.protection.objectives import matrices_of_objectives, objective_for, readers
 from parsp_mm.protection.observing import POSITIONS_PER_PASS, Activity, answer_inputs, observe
 from parsp_mm.protection.prototypes import FEWEST_ROWS, Prototype, by_label, prototype_of
 from parsp_mm.protection.subspaces import Basis
 from parsp_mm.protection.tiles import Moment, stored_bytes
 
 SKETCHES = 4
-# General text fills every direction, so it takes many more positions than a task does.
+# General text fills every direction, as what is learned by heart does, so it takes many more positions than a skill.
 GENERAL_SAMPLES = 8
 # A pass holds only a few pictures, and the hard filter must know what their tokens use.
 PASSES_OVER_MEDIA = 4
@@ -39,11 +42,6 @@ Part = Literal["inputs", "gradients"]
 def upper_blocks(backbone: Backbone, share: float) -> list[Block]:
     layouts = [layout for layout in backbone.layouts if layout.blocks]
     return [block for layout in layouts[-max(1, round(share * len(layouts))) :] for block in layout.blocks]
-
-
-def _readers(blocks: Sequence[Block]) -> dict[str, Matrix]:
-    """By input, the matrix under which it is remembered."""
-    return {matrix.source: matrix for block in blocks for matrix in block.matrices}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ class Moments(Memory):
     def matrices(self, backbone: Backbone) -> list[Matrix]:
         """Those that a task may train. Where something is remembered, they are those in which it is."""
         offered = [block.output for block in upper_blocks(backbone, self.layer_share)]
-        offered += _readers(blocks_of_objectives(backbone)).values()
+        offered += matrices_of_objectives(backbone)
         return [one for one in dict.fromkeys(offered) if not self.tensors or f"{one.key}.inputs" in self.tensors]
 
     def moment(self, matrix: Matrix, part: Part) -> Moment:
@@ -70,7 +68,7 @@ class Moments(Memory):
 
     def basis(self, backbone: Backbone, source: str, columns: Tensor | None, rank: int, max_share: float) -> Basis:
         """The hard filter: the strongest old directions of an input, or of some columns of it."""
-        matrix = _readers(backbone.blocks)[source]
+        matrix = readers(backbone.blocks)[source]
         require(f"{matrix.key}.inputs" in self.tensors, f"nothing is remembered for '{source}', so it is not protected")
         seen = torch.arange(matrix.columns) if columns is None else columns
         energies, vectors = torch.linalg.eigh(self.moment(matrix, "inputs").between(seen))
@@ -80,7 +78,8 @@ class Moments(Memory):
 
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         # A row that is repeated needs no more protection than any other.
-        rows, samples = list(dict.fromkeys(rows)), GENERAL_SAMPLES if self.is_general else 1
+        rows = list(dict.fromkeys(rows))
+        samples = GENERAL_SAMPLES if self.is_general or any(row.subject or row.is_made_up for row in rows) else 1
         matrices, some = self.matrices(backbone), sample(rows, self.rows * samples, seed)
         inputs = answer_inputs(backbone, matrices, some, self.positions and self.positions * samples, seed)
         passes = PASSES_OVER_MEDIA if any(row.media for row in some) else samples
@@ -107,6 +106,13 @@ class Moments(Memory):
         parts["sketch"] = torch.cat([earlier, sketch.to(earlier)], dim=1)
         return {f"{matrix.key}.{name}": tensor for name, tensor in parts.items()}
 
+    def before_step(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> KeptPrompts | None:
+        objective = objective_for(backbone, rows, task.objective)
+        return None if objective.blocks() else keep_prompts(backbone, objective.as_trained(rows))
+
+    def rows_for(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> Sequence[Encoded]:
+        return objective_for(backbone, rows, task.objective).as_remembered(rows)
+
     def as_general(self) -> Self:
         return replace(self, is_general=True)
 
@@ -114,7 +120,8 @@ class Moments(Memory):
         """Without the labels that the model no longer gives to their made-up rows."""
         generator, labels = random.Random(seed), self.prototypes
         rows = [label.made_up(generator) for label in labels for _ in range(ROWS_TO_RECHECK)]
-        given = ranks.once(lambda: answered(backbone, rows)).view(-1, ROWS_TO_RECHECK)
+        with backbone.keeping(None):
+            given = ranks.once(lambda: answered(backbone, rows)).view(-1, ROWS_TO_RECHECK)
         return self.with_prototypes([one for one, own in zip(labels, given, strict=True) if own.any()])
 
     @property

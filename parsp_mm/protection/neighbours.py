@@ -11,7 +11,8 @@ from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
-from parsp_mm.model.own_text import continued, fitting, packaged_prompts
+from parsp_mm.model.own_text import fitting, packaged_prompts
+from parsp_mm.protection.look_alikes import answered_as_now
 
 ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
 ANSWER_TOKENS = 8
@@ -43,8 +44,7 @@ def neighbours(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
                     others = likely[number % 4 :: 4]
                     found += [(*row.prompt[:at], one, *row.prompt[at + 1 :]) for one in others]
     room = min([ANSWER_TOKENS, *(backbone.context - len(prompt) for prompt in found)])
-    answers = zip(found, continued(backbone, found, room), strict=True)
-    return [Encoded.of(prompt, (*own, backbone.prompter.end_token)) for prompt, own in answers]
+    return answered_as_now(backbone, found, room)
 
 
 def misplaced_labels(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import LONGEST_LABEL, Batch, Encoded, sent
-from parsp_mm.model.blocks import Block
-from parsp_mm.model.losses import target_losses
+from parsp_mm.model.batches import LONGEST_LABEL, Batch, Encoded, across_answers, sent
+from parsp_mm.model.blocks import Block, Matrix
+from parsp_mm.model.losses import log_chances, target_losses
+from parsp_mm.model.requests import Requests
+from parsp_mm.protection.drift import divergence
 from parsp_mm.protection.region import Region
 from parsp_mm.protection.updates import Update
 from parsp_mm.registry import objectives
 
+ROWS_FOR_OPENINGS = 64
 LOWEST_SHARE = 0.1
 LEAST_STEPS_ON_UNREAD_MEDIA = 144
 
@@ -23,6 +27,8 @@ class Objective:
 
     reaches_prompts = False
     """Whether it changes how prompts are read. The damped filter learns such rows by heart, so it gets the hard one."""
+    memorises = False
+    """Whether its rows are to be recalled, and not generalised from. They then need all directions of all blocks."""
     pace = 1.0
     """Multiplies the method's rate, unless the task has its own."""
 
@@ -33,12 +39,33 @@ class Objective:
     def suits(self, rows: Sequence[Encoded]) -> bool:
         return True
 
+    def is_needed(self, rows: Sequence[Encoded]) -> bool:
+        """Of rows that it suits, by the model as it is before them."""
+        return True
+
     def as_trained(self, rows: Sequence[Encoded]) -> list[Encoded]:
         return list(rows)
 
+    def as_remembered(self, rows: Sequence[Encoded]) -> list[Encoded]:
+        return list(rows)
+
+    def made_up(self, rows: Sequence[Encoded], seed: int) -> list[Encoded]:
+        """Rehearsed beside the rows as they are trained."""
+        return []
+
+    def held(self, rows: Sequence[Encoded]) -> list[Encoded]:
+        """Rows whose inputs count as old for this task."""
+        return []
+
+    def openings(self, rows: Sequence[Encoded]) -> list[str]:
+        """How requests begin that could be taken for the task's."""
+        requests = Requests(self.backbone).short(across_answers(rows, ROWS_FOR_OPENINGS, 0))
+        return [" ".join(words[:2]) for one in requests if len(words := one.text.split()) > 2]
+
     def loss(self, batch: Batch, handicaps: Tensor) -> Tensor:
         """Summed over the targets, each of which must win by its handicap."""
-        losses = target_losses(self.backbone, batch, handicaps)
+        has_held = any(row.held for row in batch.rows)
+        losses = (_losses_with_held if has_held else target_losses)(self.backbone, batch, handicaps)
         return (losses * sent(batch.weights, losses.device)).sum()
 
     def least_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
@@ -49,7 +76,7 @@ class Objective:
         return {}
 
     def blocks(self) -> Sequence[Block]:
-        """Those in which it may choose a region, if it reaches prompts. All tasks are remembered there too."""
+        """Those in which it chooses a region, in place of the upper ones. All tasks are remembered there too."""
         return []
 
     def lowest_layer(self) -> int:
@@ -83,14 +110,38 @@ class UnreadMedia(Objective):
         return [block for block in self.backbone.blocks if block.layer < LOWEST_SHARE * len(self.backbone.layouts)]
 
 
-def objective_for(backbone: Backbone, rows: Sequence[Encoded], weight: float) -> Objective:
-    offered = (kind(backbone, weight) for kind in objectives.entries().values())
-    return next((one for one in offered if one.suits(rows)), Objective(backbone))
+objectives.register("plain")(Objective)
 
 
-def blocks_of_objectives(backbone: Backbone) -> list[Block]:
-    """All that some objective may train in this model."""
-    return [block for kind in objectives.entries().values() for block in kind(backbone).blocks()]
+def objective_for(backbone: Backbone, rows: Sequence[Encoded], name: str = "auto", weight: float = 1.0) -> Objective:
+    kinds = [kind for kind in objectives.entries().values() if kind is not Objective]
+    suited = (one for kind in kinds if (one := kind(backbone, weight)).suits(rows))
+    found: Objective = next(suited, Objective(backbone)) if name == "auto" else objectives.get(name)(backbone, weight)
+    return found
+
+
+def matrices_of_objectives(backbone: Backbone) -> list[Matrix]:
+    """All whose inputs some objective needs remembered in this model."""
+    found: list[Matrix] = []
+    for objective in (kind(backbone) for kind in objectives.entries().values()):
+        blocks = objective.blocks()
+        found += readers(blocks).values() if objective.reaches_prompts else [block.output for block in blocks]
+    return found
+
+
+def readers(blocks: Sequence[Block]) -> dict[str, Matrix]:
+    """By input, the matrix under which it is remembered."""
+    return {matrix.source: matrix for block in blocks for matrix in block.matrices}
+
+
+def _losses_with_held(backbone: Backbone, batch: Batch, handicaps: Tensor) -> Tensor:
+    """A held row's loss is its divergence from the chances that it had."""
+    is_held = torch.tensor([bool(row.held) for row in batch.rows for _ in row.targets])
+    likeliest, before = map(torch.cat, zip(*(row.held for row in batch.rows if row.held), strict=True))
+    tokens = batch.targets[:, None].repeat(1, likeliest.shape[1]).index_put((is_held,), likeliest)
+    now = log_chances(backbone, batch, tokens, pad((handicaps * ~is_held)[:, None], (0, tokens.shape[1] - 1)))
+    held = sent(is_held.nonzero()[:, 0], now.device)
+    return (-now[:, 0]).index_put((held,), divergence(sent(before, now.device), now[held]))
 
 
 def handicaps_of(batch: Batch, margin: float) -> Tensor:

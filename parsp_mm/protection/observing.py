@@ -33,7 +33,7 @@ class Activity:
     """
 
     answers: Tensor
-    """At the positions that predict a target."""
+    """At the positions that predict a target, or that name a fact's subject."""
     prompts: Tensor
     """At the others, but for those that all rows begin with."""
     shared: Tensor
@@ -51,8 +51,8 @@ def leads(backbone: Backbone, batch: Batch) -> Tensor:
 def answer_inputs(
     backbone: Backbone, matrices: Sequence[Matrix], rows: Sequence[Encoded], positions: int | None, seed: int
 ) -> dict[Matrix, Tensor]:
-    """This rank's matrices' inputs at so many of the positions that predict a target."""
-    places = [(index, at) for index, row in enumerate(rows) for at in row.predicting]
+    """This rank's matrices' inputs at so many of the positions that an update reads."""
+    places = [(index, at) for index, row in enumerate(rows) for at in row.keyed]
     wanted: list[list[int]] = [[] for _ in rows]
     for index, at in random.Random(seed).sample(places, min(len(places), positions or len(places))):
         wanted[index].append(at)
@@ -110,16 +110,16 @@ def _backward(
         seen[matrix] = args[0].detach().flatten(0, -2), torch.zeros_like(output, requires_grad=True)
         return output + seen[matrix][1]
 
-    with ExitStack() as undo, torch.enable_grad(), backbone.batch(rows) as batch:
+    with ExitStack() as undo, torch.enable_grad(), backbone.keeping(None), backbone.batch(rows) as batch:
         freeze(backbone.model, undo)
         for matrix in matrices:
             undo.enter_context(matrix.module.register_forward_hook(partial(probe, matrix)))
         loss = leads(backbone, batch)
         found = torch.autograd.grad(loss, [seen[matrix][1] for matrix in matrices], materialize_grads=True)
     start = common_start(row.prompt[:-1] for row in rows)
-    answers, shared = batch.answer_positions, batch.locate([range(start)] * len(rows)).unique()
+    answers, shared = batch.locate([row.keyed for row in rows]), batch.locate([range(start)] * len(rows)).unique()
     prompts = batch.locate([range(start, row.length) for row in rows]).unique()
-    prompts = prompts[~torch.isin(prompts, answers)]
+    prompts, shared = (some[~torch.isin(some, answers)] for some in (prompts, shared))
     for matrix, gradient in zip(matrices, found, strict=True):
         gradients = gradient.flatten(0, -2).float()
         weighted = seen.pop(matrix)[0] * gradients.norm(dim=1, keepdim=True)

@@ -80,7 +80,7 @@ def by_label(rows: Sequence[Encoded]) -> list[list[Encoded]]:
     groups = defaultdict(list)
     for row in dict.fromkeys(rows):
         is_plain = len(row.prompt) + len(row.targets) == len(row.tokens) and not (row.classes or row.focus)
-        if is_plain and len(row.media) <= 1:
+        if is_plain and len(row.media) <= 1 and not (row.subject or row.is_made_up):
             groups[row.targets, tuple(span.medium.kind for span in row.media)].append(row)
     return [some for some in groups.values() if len(some) >= FEWEST_ROWS]
 

@@ -28,9 +28,9 @@ def made_up_rows(
 ) -> list[Encoded]:
     asked = across_answers(rows, ROWS_ASKED, seed)
     if corrects and old:
-        wanted = [label_text(backbone, row.targets[:LONGEST_LABEL]) for row in asked]
+        wanted = [backbone.prompter.answer_text(row.targets[:LONGEST_LABEL]) for row in asked]
         gone = overruled(list(zip(wanted, answer(backbone, asked, LONGEST_LABEL), strict=True)))
-        old = [label for label in old if label_text(backbone, label.answer) not in gone]
+        old = [label for label in old if backbone.prompter.answer_text(label.answer) not in gone]
     if not (old and most):
         return []
     frame, generator = frame_of(rows), random.Random(seed)
@@ -62,7 +62,3 @@ def overruled(answers: Sequence[tuple[str, str]]) -> set[str]:
     rows = Counter(right for right, _ in answers)
     shares = ((right, given, count / rows[right]) for (right, given), count in Counter(answers).items())
     return {given for right, given, share in shares if given != right and share >= OVERRULED_SHARE}
-
-
-def label_text(backbone: Backbone, tokens: Sequence[int]) -> str:
-    return backbone.prompter.decode([token for token in tokens if token not in backbone.prompter.stop_tokens])

@@ -113,6 +113,8 @@ def _leave_format_4(stored: dict[str, Any]) -> None:
     planned = [*config.get("anchors", ()), *config.get("tasks", ())]
     for settings in (*planned, *(entry["settings"] for entry in (*stored["anchors"], *stored["tasks"]))):
         settings.pop("reading", None)
+    for entry in (*stored["anchors"], *stored["tasks"]):
+        entry["settings"]["objective"] = "auto"
 
 
 def _give_each_step_its_settings(stored: dict[str, Any]) -> None:

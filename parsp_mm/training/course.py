@@ -13,7 +13,7 @@ from parsp_mm.console import notice
 from parsp_mm.data.examples import Example
 from parsp_mm.data.metric import Prediction
 from parsp_mm.data.task import SPLITS, Task
-from parsp_mm.errors import from_settings, require
+from parsp_mm.errors import from_settings, require, unknown
 from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.methods.baselines.full import Full
 from parsp_mm.methods.method import Method, make_method
@@ -39,7 +39,7 @@ from parsp_mm.protection.deltas import merge, to_tensors
 from parsp_mm.protection.drift import drift
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.pooling import prototype_digests
-from parsp_mm.registry import metrics, split_file_reference
+from parsp_mm.registry import metrics, objectives, split_file_reference
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import (
@@ -292,6 +292,8 @@ class Course:
         self.require_untouched()
         require(not self.record.has_entry(task.name), f"the run already has a task or anchor named '{task.name}'")
         metric = metrics.get(task.metric)
+        names = ["auto", *objectives.entries()]
+        require(task.objective in names, unknown("objective", task.objective, names))
         if repeated := task.test_rows_in_train():
             notice(f"{task.name}: {repeated} of {len(task.rows('test'))} test rows also occur in its train rows")
         if task.metric == "accuracy" and not all(row.answer for row in task.questions):
@@ -315,7 +317,7 @@ class Course:
             return empty
         return replace(empty, tensors=self.run.tensors(self.record.memory))
 
-    def remember(self, task: Task, scratch: Scratch) -> Memory | None:
+    def remember(self, task: Task, scratch: Scratch, *, taught: bool = False) -> Memory | None:
         if (memory := self.memory()) is None:
             return None
         if task.name == OWN_ANCHOR:
@@ -324,7 +326,7 @@ class Course:
         self.backbone.prepare(sample(rows, memory.rows, seed))
         scratch = scratch.within(memory.settings, self.record.remembered, rows, seed)
         tensors = scratch.cached_tensors(
-            "subspaces", lambda: memory.after_step(self.backbone, rows, seed, corrects=task.corrects).tensors
+            "subspaces", lambda: memory.after_step(self.backbone, rows, seed, task, taught=taught).tensors
         )
         return replace(memory, tensors=tensors)
 

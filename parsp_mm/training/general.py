@@ -18,7 +18,7 @@ from parsp_mm.model.backbone import BOOKKEEPING, Backbone
 from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts, thinks_in_general
 from parsp_mm.protection.drift import base_answers
 from parsp_mm.protection.memory import Memory
-from parsp_mm.protection.objectives import blocks_of_objectives
+from parsp_mm.protection.objectives import matrices_of_objectives
 
 PACKAGED_ANCHOR = "built-in general prompts"
 OWN_ANCHOR = "the model's own conversations"
@@ -42,7 +42,7 @@ class General:
 
     def memory(self, empty: Memory, anchor: Task) -> Memory:
         rows, general = list(map(self.backbone.encode, anchor.rows("train"))), empty.as_general()
-        what = [general.settings, rows, [block.key for block in blocks_of_objectives(self.backbone)]]
+        what = [general.settings, rows, [matrix.key for matrix in matrices_of_objectives(self.backbone)]]
         tensors = self._cached(what, lambda: general.remember(self.backbone, rows, 0).tensors)
         return replace(empty, tensors=tensors)
 

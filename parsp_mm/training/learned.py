@@ -12,7 +12,7 @@ from parsp_mm.data.examples import Example
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded
+from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.evaluation import mean_score, score_rows
 from parsp_mm.registry import metrics
 from parsp_mm.scratch import Scratch
@@ -21,7 +21,7 @@ from parsp_mm.store.stored_rows import asking, last_predictions
 from parsp_mm.training.corrections import plain
 
 # Past these a sample is scored, in which every label has some rows.
-MOST_ROWS, MOST_TARGETS, FEWEST_ROWS = 256, 4096, 4
+MOST_ROWS, MOST_POSITIONS, FEWEST_ROWS = 256, 4096, 4
 MOST_WORDS = 4
 DOUBTFUL_SCORE = 50
 MOST_NAMED = 10
@@ -47,14 +47,16 @@ def score_own_rows(backbone: Backbone, task: Task, trained: Sequence[Encoded], s
     # Sentences are content, which a report must not pass on.
     is_named = is_short and median(len(label.split()) for label in by_label) <= MOST_WORDS
     has_labels = is_named and 2 <= len(by_label) <= len(questions) / 2
+    shared = common_start(row.prompt[:-1] for row in trained)
+    positions = sum(len(row.tokens) - shared for row in trained)
+    affordable = min(MOST_ROWS, max(FEWEST_ROWS, MOST_POSITIONS * len(questions) // positions))
     if has_labels:
         sizes = [len(some) for some in by_label.values()]
-        fitting = (most for most in range(MOST_ROWS, 0, -1) if sum(min(most, size) for size in sizes) <= MOST_ROWS)
+        fitting = (most for most in range(affordable, 0, -1) if sum(min(most, size) for size in sizes) <= affordable)
         most = max(FEWEST_ROWS, next(fitting, 0))
         chosen = [one for some in by_label.values() for one in sample(some, most, 0)]
     else:
-        affordable = MOST_TARGETS * len(questions) // sum(len(row.targets) for row in trained)
-        chosen = sample(questions, min(MOST_ROWS, max(FEWEST_ROWS, affordable)), 0)
+        chosen = sample(questions, affordable, 0)
     metric = _metric_for(task, questions, is_short)
     asked = replace(asking(task, chosen, task.answer_classes if backbone.task_heads else ()), metric=metric)
     rows = [row for one in asked.questions for row in backbone.windows(one, task.max_text_tokens, task.cut)]
@@ -70,6 +72,8 @@ def _metric_for(task: Task, questions: Sequence[Example], is_short: bool) -> str
     """The task's own, unless that would say nothing about these rows."""
     if any(one.is_document for one in questions):
         return "nll"
+    if all(one.text for one in questions) and task.metric == "accuracy":
+        return "cloze"
     if metrics.get(task.metric).is_loss:
         return "accuracy" if is_short else task.metric
     # Without test rows nobody chose `accuracy`, and prose seldom comes back word for word.

@@ -1,7 +1,7 @@
 """Find the rows whose label the task's other rows contradict."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, one_hot, pad
 from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
+from parsp_mm.model.prompt_passes import describing_layer
 from parsp_mm.model.tracing import states_entering
 
 # Between two labels, a hard row loses as clearly as a wrong one.
@@ -24,7 +25,8 @@ LEAST_SHARE, MOST_SHARE = 0.05, 1 / 3
 def mislabelled(backbone: Backbone, rows: Sequence[Encoded]) -> set[Encoded]:
     """Judged by the prompts' states two thirds of the way up."""
     # A copy would vouch for its twin.
-    short = [row for row in dict.fromkeys(rows) if len(row.tokens) - len(row.prompt) <= LONGEST_LABEL and not row.media]
+    short = [row for row in dict.fromkeys(rows) if len(row.tokens) - len(row.prompt) <= LONGEST_LABEL]
+    short = [row for row in short if len(row.prompt) > 1 and not row.media]
     counts = Counter(row.targets for row in short)
     labels = {label: at for at, label in enumerate(one for one in counts if counts[one] >= FEWEST_ROWS_A_LABEL)}
     judged = [row for row in short if row.targets in labels]
@@ -32,17 +34,22 @@ def mislabelled(backbone: Backbone, rows: Sequence[Encoded]) -> set[Encoded]:
         return set()
 
     def find() -> list[bool]:
-        start, means = common_start(row.prompt[:-1] for row in judged), {}
-        with backbone.mixing_types():
-            for group in backbone.passes(judged):
-                for row, states in states_entering(
-                    backbone, 2 * len(backbone.layouts) // 3, [judged[at] for at in group]
-                ).items():
-                    means[row] = normalize(states[start : len(row.prompt)].float(), dim=1).mean(0)
+        start, means = common_start(row.prompt[:-2] for row in judged), {}
+        for row, states in _states(backbone, judged):
+            means[row] = normalize(states[start : len(row.prompt) - 1].float(), dim=1).mean(0)
         points = torch.stack([means[row] for row in judged])
         return contradicted(points, torch.tensor([labels[row.targets] for row in judged])).tolist()
 
     return {row for row, is_wrong in zip(judged, ranks.once(find), strict=True) if is_wrong}
+
+
+def _states(backbone: Backbone, rows: Sequence[Encoded]) -> Iterator[tuple[Encoded, Tensor]]:
+    if (kept := backbone.kept_prompts) and kept.holds(rows):
+        yield from kept.states(rows).items()
+        return
+    with backbone.keeping(None), backbone.mixing_types():
+        for group in backbone.passes(rows):
+            yield from states_entering(backbone, describing_layer(backbone), [rows[at] for at in group]).items()
 
 
 def contradicted(points: Tensor, labels: Tensor) -> Tensor:

@@ -63,16 +63,18 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
         merge_up_to(entry.stage - (entry in record.tasks))
         limit_rows(backbone, entry.max_tokens)
         rows = workspace.encode(backbone, tasks[entry.name], "train", str(merged)) if entry.name in tasks else []
-        merge_up_to(entry.stage)
-        method = make_method(entry.method)
+        method, is_taught = make_method(entry.method), entry in record.tasks
         memory, task = method.new_memory(), tasks.get(entry.name) or general.anchor(method)
         assert memory is not None
+        kept = memory.before_step(backbone, rows, task) if is_taught else None
+        merge_up_to(entry.stage)
         if task.name == OWN_ANCHOR:
             tensors = general.memory(memory, task).tensors
         else:
             rows = rows or workspace.encode(backbone, task, "train", str(merged))
             seed = derive_seed(record.setup.seed, task.name, "memory")
-            tensors = replace(memory, tensors=tensors).after_step(backbone, rows, seed, corrects=task.corrects).tensors
+            with backbone.keeping(kept):
+                tensors = replace(memory, tensors=tensors).after_step(backbone, rows, seed, task, taught=is_taught).tensors
     return tensors
 
 

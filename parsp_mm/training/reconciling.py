@@ -20,7 +20,6 @@ from parsp_mm.protection.moments import Moments
 from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.prototypes import Prototype
 from parsp_mm.protection.region import Region
-from parsp_mm.protection.rehearsal import label_text
 from parsp_mm.protection.updates import attached
 from parsp_mm.scratch import Scratch
 from parsp_mm.training.course import Course
@@ -79,7 +78,7 @@ def conflicts(course: Course, labels: Sequence[Label], rows: Sequence[Sequence[E
     backbone, merge = course.backbone, course.record.merge
     assert merge
     given = ranks.once(lambda: _answers(backbone, [row for own in rows for row in own[:ROWS_ASKED]]))
-    texts = [label_text(backbone, label.prototype.answer) for label in labels]
+    texts = [backbone.prompter.answer_text(label.prototype.answer) for label in labels]
     counts: dict[tuple[str, str], Counter[str]] = {}
     for label, text, own in zip(labels, texts, rows, strict=True):
         counts[label.step, text] = Counter(given.pop(0) for _ in own[:ROWS_ASKED])

@@ -20,7 +20,8 @@ from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.sentences import sentences_of
 from parsp_mm.protection.deltas import Delta, from_tensors, merged, scaled, to_tensors
 from parsp_mm.protection.head_update import WithHeads
-from parsp_mm.protection.objectives import objective_for
+from parsp_mm.protection.memory import Memory
+from parsp_mm.protection.objectives import Objective, objective_for
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.record import Learned, apart_file, heads_file, labels_file, update_file, versions
@@ -74,11 +75,13 @@ class Session:
         rows, has_documents = course.encode(task, "train"), any(row.is_document for row in task.rows("train"))
         documents = rows if has_documents and course.record.setup.training["sentences"] else []
         self._sentences = {row: sentences_of(self.backbone.prompter, row) for row in documents}
-        self._objective = objective_for(self.backbone, rows, course.record.setup.training["looking_weight"])
+        self._objective = self._chosen_objective(rows)
         with ExitStack() as undo:
             undo.enter_context(self.backbone.exactly())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
-            self.update = self._begin_update()
+            memory = course.memory()
+            self._kept_prompts = memory and memory.before_step(self.backbone, rows, task)
+            self.update = self._begin_update(memory)
             checkpoints = Checkpoints(
                 self.backbone, digest(course.fingerprint, task.digest("train"), self.update.region)
             )
@@ -149,7 +152,9 @@ class Session:
         with merged(weights, deltas), self._with_heads(heads, keep=True):
             entry = self._entry(norm)
             scratch = course.workspace.work.within(entry.fingerprint, entry)
-            if memory := course.remember(task, scratch):
+            with self.backbone.keeping(self._kept_prompts):
+                memory = course.remember(task, scratch, taught=True)
+            if memory:
                 names = [one.name for one in course.record.remembered]
                 entry.disturbance = dict(zip(names, memory.disturbance(deltas), strict=False))
             course.scorer.known[task.name] = task
@@ -181,6 +186,14 @@ class Session:
             keep_in_reservoir(course.run, task.rows("train"), course.method.reservoir, course.seed(task, "replay"))
         course.keep(task, entry, memory)
 
+    def _chosen_objective(self, rows: list[Encoded]) -> Objective:
+        course, name = self.course, self.task.objective
+        found = objective_for(self.backbone, rows, name, course.record.setup.training["looking_weight"])
+        if not course.method.takes(found, course.memory() if found.memorises else None):
+            require(name == "auto", f"objective: {name} needs the default method, in a run that this version began")
+            return Objective(self.backbone)
+        return found if name != "auto" or ranks.once(lambda: found.is_needed(rows)) else Objective(self.backbone)
+
     def _asked(self) -> list[Asked]:
         with self.course.answering():
             return rows_of_correction(self.backbone, self.task)
@@ -199,7 +212,8 @@ class Session:
         rows, examples = self.course.encode(self.task, "train"), self.task.rows("train")
         if self.task.corrects or len(rows) != len(examples):
             return rows
-        wrong = mislabelled(self.backbone, rows)
+        with self.backbone.keeping(self._kept_prompts):
+            wrong = mislabelled(self.backbone, rows)
         # A run folder names no folder of the machine that made it.
         self._doubted = [PurePath(examples[at].origin).name for at, row in enumerate(rows) if row in wrong]
         if self._doubted:
@@ -210,13 +224,13 @@ class Session:
             )
         return [row for row in rows if not (skips and row in wrong)]
 
-    def _begin_update(self) -> Update:
+    def _begin_update(self, memory: Memory | None) -> Update:
         course = self.course
         lesson = Lesson(
             adapter=self.backbone,
             rows=course.encode(self.task, "train"),
             seed=course.seed(self.task, "region"),
-            memory=course.memory(),
+            memory=memory,
             scratch=self.scratch,
             earlier_deltas=lambda: (
                 from_tensors(course.run.tensors(update_file(at + 1))) for at in range(course.stage)
@@ -225,6 +239,7 @@ class Session:
             corrects=self.task.corrects,
             sentences=list(chain(*self._sentences.values())),
             chosen_objective=self._objective,
+            kept_prompts=self._kept_prompts,
         )
         update = course.method.begin(lesson)
         if heads := self.backbone.task_heads:

@@ -55,4 +55,4 @@ class _HeldUpdate(LoraUpdate):
         tokens, before = (torch.cat([parts[at] for at in drawn]).to(backbone.device) for parts in self._before)
         with backbone.mixing_types(), backbone.batch([self._rows[at] for at in drawn]) as batch:
             chances = backbone.logits(batch.inputs, batch.answer_positions).log_softmax(dim=1)
-        return self._settings.kl_weight * divergence(before, chances.gather(1, tokens))
+        return self._settings.kl_weight * divergence(before, chances.gather(1, tokens)).mean()
