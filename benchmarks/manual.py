@@ -24,6 +24,10 @@ CONTENDERS = {
     "keep-lora": "KeepLoRA",
     "joint": "Joint LoRA",
     "discriminant": "Discriminant",
+    "memit": "MEMIT",
+    "alpha-edit": "AlphaEdit",
+    "untaught": "Untaught",
+    "in-view": "Passage in view",
 }
 STREAMS = {
     "clinc": "Intents (CLINC150)",
@@ -31,6 +35,7 @@ STREAMS = {
     "superni": "Unlike tasks (Super-NaturalInstructions)",
     "tools": "Tool calls, articles and intents",
     "facts": "Reworded facts (CounterFact)",
+    "passages": "Questions on documents (SQuADShifts)",
     "flowers": "Photographs of flowers",
     "boxes": "Boxes (Pascal VOC)",
     "cells": "Boxes (BCCD)",
@@ -109,7 +114,8 @@ def _panel_table(rows: Sequence[Row], columns: Sequence[Row]) -> str:
 
 
 def _anchor(name: str, scores: Sequence[float | None]) -> str:
-    return f"{name} {'→'.join(_cell(_score(one)) for one in scores)}"
+    before, after, *known = (_cell(_score(one)) for one in scores)
+    return f"{name} {before}→{after}" + "".join(f" ({one})" for one in known)
 
 
 def ablations(changed: Sequence[Row], defaults: Sequence[Row]) -> str:

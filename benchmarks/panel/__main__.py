@@ -14,7 +14,7 @@ from parsp_mm.errors import require, unknown
 
 from ..harness import show
 from ..kept_results import RESULTS, current_commit, keep_result, read_results
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, serves
 from .streams import SCREENED_TASKS, STREAMS
 
 KEPT = RESULTS / "panel.json"
@@ -43,11 +43,11 @@ def main(
         require(who in CONTENDERS, unknown("contender", who, CONTENDERS))
         stream = STREAMS[name](split, number)
         count = tasks or (SCREENED_TASKS.get(name) if screening else None)
-        stream = replace(stream, model=model or stream.model, tasks=stream.tasks[:count])
+        stream = replace(stream.first(count), model=model or stream.model)
         identity = name, Path(stream.model).name, split, len(stream.tasks), number, who, assignments or []
         result = dict(zip(IDENTITY, identity, strict=True))
         is_kept = any(result.items() <= old.items() for old in read_results(out))
-        if who != "parsp" and (not stream.has_labels or is_kept):
+        if who != "parsp" and (is_kept or not serves(who, name, stream)):
             continue
         started = time.process_time()
         figures = CONTENDERS[who](stream, number, settings) | {"cpu_seconds": time.process_time() - started}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +17,8 @@ from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.training.session import Session
 
 from ..harness import Figures
-from .streams import Stream
+from .editors import alpha_edit, edited, memit
+from .streams import Stream, still_right
 
 Settings = Mapping[str, Mapping[str, Any]]
 JOINT = {"name": "lora", "rank": 16, "alpha": 32, "lr": 1e-3}
@@ -38,7 +40,8 @@ def in_order(stream: Stream, seed: int, settings: Settings, method: Mapping[str,
         with Session(learner._course, task, "all" if task is stream.tasks[-1] else "minimal") as session:
             session.train()
     results = learner.results
-    anchors = {name: [scores[0], scores[-1]] for name, scores in results["anchors"].items()}
+    run = learner._course.run
+    anchors = {name: still_right(run.predictions(0, name), run.predictions(-1, name)) for name in results["anchors"]}
     return {
         "ap": results["ap"],
         "fp": results["fp"],
@@ -91,9 +94,26 @@ def _mean_states(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:
     return torch.stack([means[row] for row in rows])
 
 
+def untaught(stream: Stream, seed: int, _: Settings, part: str = "questions") -> Figures:
+    learner = _learner(stream, seed, {}, {})
+    kept = [
+        learner.evaluate(replace(one, test=str(one.test).replace("#questions", f"#{part}"))) for one in stream.tasks
+    ]
+    return {"fp": fmean(kept), "kept": kept}
+
+
+def serves(contender: str, name: str, stream: Stream) -> bool:
+    return name == ONLY_FOR[contender] if contender in ONLY_FOR else stream.has_labels
+
+
+ONLY_FOR = {"memit": "facts", "alpha-edit": "facts", "untaught": "passages", "in-view": "passages"}
 CONTENDERS: dict[str, Callable[[Stream, int, Settings], Figures]] = {
     "parsp": in_order,
     "replay": with_replay,
     "joint": joint,
     "discriminant": discriminant,
+    "memit": partial(edited, memit),
+    "alpha-edit": partial(edited, alpha_edit),
+    "untaught": untaught,
+    "in-view": partial(untaught, part="in-view"),
 }

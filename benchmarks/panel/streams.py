@@ -1,7 +1,7 @@
 """The panel's streams. Each is a function of the split that is scored and of a seed, which orders the labels."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from parsp_mm import Example, Task
 from parsp_mm.data.media.cache import cache_folder
 from parsp_mm.hashing import sample
+from parsp_mm.model.evaluation import mean_score
 from parsp_mm.studies.config import Config
 from parsp_mm.studies.grid import plan_runs
 from parsp_mm.studies.joining import join_model
@@ -16,6 +17,7 @@ from parsp_mm.studies.joining import join_model
 from ..harness import MODEL, data
 
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+COUNTERFACT = "text/counterfact/counterfact_3k.json"
 NAME_INTENT = "Name the intent of this request."
 LABELS_A_TASK, ROWS_A_LABEL, SCORED_A_LABEL = 4, 24, 12
 
@@ -29,6 +31,12 @@ class Stream:
     """For `Learner.from_pretrained`."""
     has_labels: bool = False
     """Whether all tasks draw on one list of labels, so that the discriminant can answer them."""
+    anchors_for: Callable[[int], Sequence[Task]] | None = None
+    """Anchors that depend on how many tasks are taught."""
+
+    def first(self, count: int | None) -> "Stream":
+        tasks = self.tasks[:count]
+        return replace(self, tasks=tasks, anchors=self.anchors_for(len(tasks)) if self.anchors_for else self.anchors)
 
 
 def _config(name: str) -> Config:
@@ -118,7 +126,7 @@ def keywords(split: str, _: int) -> Stream:
 
 def facts(split: str, _: int) -> Stream:
     """Each task is scored on its rewordings. The validation edits come after the thousand of the test."""
-    path, first = data("text/counterfact/counterfact_3k.json"), 1 if split == "test" else 21
+    path, first = data(COUNTERFACT), 1 if split == "test" else 21
 
     def task(name: str, train: str | None, test: str, **options: int) -> Task:
         places = {"train": train and f"{path}#{train}", "test": f"{path}#{test}"}
@@ -126,10 +134,36 @@ def facts(split: str, _: int) -> Stream:
         return Task(name, **places, format="counterfact", metric="cloze", options=options)  # type: ignore[arg-type]
 
     tasks = [task(f"t{number:02}", "train", "rewordings", task=number) for number in range(first, first + 20)]
-    return Stream(MODEL, tasks, [task(part, None, part, task=first, tasks=20) for part in ("prompts", "neighbours")])
+
+    def anchors(count: int) -> list[Task]:
+        return [task(part, None, part, task=first, tasks=count) for part in ("prompts", "neighbours")]
+
+    return Stream(MODEL, tasks, anchors_for=anchors)
+
+
+def passages(split: str, _: int) -> Stream:
+    """Documents alone are taught, and people's questions scored. The validation tasks are others, and smaller."""
+    path, (first, size) = data("text/squadshifts/new_wiki.json"), (1, 20) if split == "test" else (21, 5)
+
+    def task(name: str, train: str | None, test: str, **options: int) -> Task:
+        places, options = (
+            {"train": train and f"{path}#{train}", "test": f"{path}#{test}"},
+            {"passages": size, **options},
+        )
+        return Task(name, **places, format="squad", metric="fact", options=options)  # type: ignore[arg-type]
+
+    tasks = [task(f"t{number:02}", "passages", "questions", task=number) for number in range(first, first + 5)]
+    return Stream(MODEL, tasks)
+
+
+def still_right(before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]]) -> list[float]:
+    """An anchor's scores before and after, and the latter on the rows that were right before."""
+    known = [new for old, new in zip(before, after, strict=True) if old["score"] == 100]
+    return [mean_score(before), mean_score(after), *([mean_score(known)] if known else [])]
 
 
 STREAMS: dict[str, Callable[[str, int], Stream]] = {
-    one.__name__: one for one in (clinc, hwu64, flowers, arabic_commands, superni, tools, boxes, cells, keywords, facts)
+    one.__name__: one
+    for one in (clinc, hwu64, flowers, arabic_commands, superni, tools, boxes, cells, keywords, facts, passages)
 }
-SCREENED_TASKS = {"clinc": 8, "hwu64": 8, "flowers": 6, "arabic_commands": 6, "superni": 6, "facts": 2}
+SCREENED_TASKS = {"clinc": 8, "hwu64": 8, "flowers": 6, "arabic_commands": 6, "superni": 6, "facts": 2, "passages": 2}

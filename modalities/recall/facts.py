@@ -1,4 +1,4 @@
-"""Facts are written at their subject's tokens, in lower layers. At the answer, like questions about others look alike."""
+"""Facts are written at their subject, in lower layers. At the answer, questions about others look the same."""
 
 import random
 from collections import defaultdict

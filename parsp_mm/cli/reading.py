@@ -1,15 +1,17 @@
-"""Commands that read a user's files, and load no model."""
+"""Commands that read a user's files, and need no run."""
 
 import json
 import sys
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from parsp_mm.cli.options import Format, TaskKeys, app, task_from
+from parsp_mm.cli.options import Device, Format, TaskKeys, app, task_from
 from parsp_mm.console import notice
+from parsp_mm.data.examples import Example
 
 
 @app.command()
@@ -37,5 +39,24 @@ def data(
 ) -> None:
     """Print the rows as they are understood, as JSON Lines. Loads no model."""
     task = task_from(assignments, is_checked=False, name=Path(file).name or "rows", train=file, format=layout)
+    _print_rows(task.rows("train"))
+
+
+@app.command()
+def questions(
+    file: Annotated[str, typer.Argument(help="A document, or a folder or glob of them.")],
+    writer: Annotated[str | None, typer.Option(metavar="MODEL", help="A chat model that writes them.")] = None,
+    layout: Format = None,
+    assignments: TaskKeys = None,
+    device: Device = "auto",
+) -> None:
+    """Print the questions that a document is studied by, or with --writer model-written ones to learn beside it."""
+    from parsp_mm.registry import studies
+
+    task = task_from(assignments, is_checked=False, name=Path(file).name or "rows", train=file, format=layout)
+    _print_rows(studies.get("questions")(task.rows("train"), writer, device))
+
+
+def _print_rows(rows: Iterable[Example]) -> None:
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    sys.stdout.writelines(f"{encode(example.to_dict())}\n" for example in task.rows("train"))
+    sys.stdout.writelines(f"{encode(example.to_dict())}\n" for example in rows)

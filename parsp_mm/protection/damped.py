@@ -95,9 +95,8 @@ class DampedLayer(ConstrainedLayer):
 
     def moved(self) -> Tensor:
         """The squared change on each earlier step."""
-        written = self.written
-        squares: Tensor = torch.tensordot(written.T @ written, self.sketched, 1) * self.sketched
-        return squares.sum(dim=(0, 2))
+        changes = self.writing @ tiled(self.free @ self.sketched.flatten(1))
+        return changes.flatten(0, 1)[: len(self.free)].square().sum(dim=0).view(self.sketched.shape[1:]).sum(dim=1)
 
     def delta(self) -> Delta:
         left = (self.written.detach().cpu() * self._scales).half().float()

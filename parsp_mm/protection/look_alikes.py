@@ -29,7 +29,9 @@ def written_requests(backbone: Backbone, openings: Sequence[str], count: int, se
     endings = continued(backbone, prompts, REQUEST_TOKENS, torch.Generator().manual_seed(seed))
     texts = [prompter.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in endings]
     texts = [opening + re.split(r"[?\n]", text)[0].rstrip() + "?" for opening, text in zip(begun, texts, strict=True)]
-    return [(one.prompt, row) for one, row in fitting(backbone, list(map(Example, dict.fromkeys(texts))), ANSWER_TOKENS)]
+    return [
+        (one.prompt, row) for one, row in fitting(backbone, list(map(Example, dict.fromkeys(texts))), ANSWER_TOKENS)
+    ]
 
 
 def look_alikes(backbone: Backbone, openings: Sequence[str], rows: Sequence[Encoded], seed: int) -> list[Encoded]:

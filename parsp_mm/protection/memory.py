@@ -76,7 +76,7 @@ class Memory(ABC):
         return self
 
     def before_step(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> KeptPrompts | None:
-        """The prompts that a task leaves so nearly alone that it is trained and remembered without reading them again."""
+        """The prompts that a task leaves so nearly alone that it is trained and remembered on their answers."""
         return None
 
     def rows_for(self, backbone: Backbone, rows: Sequence[Encoded], task: Task) -> Sequence[Encoded]:

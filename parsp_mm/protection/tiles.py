@@ -29,7 +29,7 @@ def stored_bytes(width: int) -> int:
 def tiled(columns: Tensor) -> Tensor:
     """[width, n] -> [tiles, side, n]"""
     count, side = tiling(len(columns))
-    return pad(columns, (0, 0, 0, count * side - len(columns))).view(count, side, -1)
+    return pad(columns, (0, 0, 0, count * side - len(columns))).view(count, side, columns.shape[1])
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,29 @@ def _loss_note(run: RunFolder, entry: Entry) -> str:
     )
 
 
+def spill_over_notes(run: RunFolder) -> list[str]:
+    """Of the last tasks that have any."""
+    notes = []
+    for task in run.record.tasks:
+        asked = run.spill_over(task)
+        if spilled := [row for row in asked if row["has_spilled"]]:
+            request, before, after = (quoted(spilled[0][key]) for key in ("request", "before", "after"))
+            notes.append(
+                f"Spill-over: {len(spilled)} of {len(asked)} model-written requests that only resemble {task.name} got "
+                f"its answers. {request} was answered {before}, and then {after}."
+            )
+    return notes[-MOST_LOSSES:]
+
+
+def overruled_notes(record: Record) -> list[str]:
+    return [
+        f"After {task.name}, the overruled answer was still given to {task.still_overruled or 'none'} of the "
+        f"{task.overruled_rows} rows that got it before."
+        for task in record.tasks
+        if task.overruled_rows
+    ]
+
+
 def correction_notes(record: Record) -> list[str]:
     return [
         f"{task.name} overrules all test rows of {name}, which AP, FP and Forget therefore leave out."
@@ -103,5 +126,5 @@ def unmeasured_notes(record: Record) -> list[str]:
 
 
 def findings(run: RunFolder) -> list[str]:
-    on_tasks = [*weak_notes(run.record), *conflict_notes(run), *loss_notes(run)]
-    return [*on_tasks, *correction_notes(run.record), *unmeasured_notes(run.record)]
+    on_tasks = [*weak_notes(run.record), *conflict_notes(run), *loss_notes(run), *spill_over_notes(run)]
+    return [*on_tasks, *correction_notes(run.record), *overruled_notes(run.record), *unmeasured_notes(run.record)]

@@ -99,6 +99,25 @@ def anchors(run: RunFolder) -> Section | None:
     return section
 
 
+def spill_over(run: RunFolder) -> Section | None:
+    asked = [(task.name, row) for task in run.record.tasks for row in run.spill_over(task)]
+    changed = sorted(
+        (one for one in asked if one[1]["before"] != one[1]["after"]), key=lambda one: -one[1]["has_spilled"]
+    )
+    rows: list[list[Cell]] = [
+        [name, row["request"], row["before"], row["after"], "spilled" if row["has_spilled"] else ""]
+        for name, row in changed
+    ]
+    text = (
+        f"Before each task, the model wrote requests that begin as the task's do. Of these {len(asked)}, {len(rows)} "
+        "were answered in other words after it. An answer has spilled if it took the task's words."
+    )
+    table = Table(
+        "spill-over", ["task", "model-written request", "before", "after", "note"], rows, "Answers that changed"
+    )
+    return Section("Spill-over", text, tables=[table] if rows else []) if asked else None
+
+
 def details(run: RunFolder) -> Section | None:
     stages = {name: (run, stage) for stage, name in enumerate(stage_names(run.record))}
     tables = [table for entry in run.record.entries if (table := details_table(entry, "after", stages))]
@@ -255,6 +274,7 @@ LEADING: tuple[Callable[[RunFolder], Section | None], ...] = (
     merge,
     scores,
     anchors,
+    spill_over,
     details,
     confidence,
 )

@@ -19,7 +19,7 @@ from parsp_mm import ranks
 from parsp_mm.errors import ParspError, first_line, require
 from parsp_mm.files import checksum, read_tensors, replacing, write_json, write_tensors, write_text
 from parsp_mm.store.moving import follow_move
-from parsp_mm.store.record import Learned, Record, is_sealed, labels_file, predictions_file
+from parsp_mm.store.record import Learned, Record, is_sealed, labels_file, predictions_file, spill_over_file
 from parsp_mm.store.report_files import PAGE, report_files
 from parsp_mm.store.results import results, set_apart
 from parsp_mm.store.staging import MANIFEST, OpenFile, is_inside, is_unsettled, settle, stage, stage_removals
@@ -143,6 +143,10 @@ class RunFolder:
     def labels(self, task: Learned) -> list[dict[str, Any]]:
         """Its training rows' scores by label."""
         return self._rows_if_any(labels_file(task.stage))
+
+    def spill_over(self, task: Learned) -> list[dict[str, Any]]:
+        """Model-written requests that resemble its own, with their answers before it and after."""
+        return self._rows_if_any(spill_over_file(task.stage))
 
     def add(self, name: str, content: "Mapping[str, Tensor] | list[dict[str, Any]]") -> None:
         self._borrowed.pop(name, None)

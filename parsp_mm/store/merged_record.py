@@ -19,6 +19,7 @@ from parsp_mm.store.record import (
     Record,
     labels_file,
     replay_file,
+    spill_over_file,
     update_file,
 )
 from parsp_mm.store.restoring import require_consent
@@ -117,6 +118,6 @@ def _add_step(run: RunFolder, part: RunFolder, step: Entry) -> None:
     record.predictions.append({})
     run.borrow_scores(stage, part, step.stage, list(part.record.scores[step.stage]))
     run.add(update_file(stage), {})
-    for file in (labels_file, replay_file):
+    for file in (labels_file, spill_over_file, replay_file):
         if part.has(file(step.stage)):
             run.borrow(file(stage), part, file(step.stage))

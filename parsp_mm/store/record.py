@@ -143,6 +143,10 @@ class Learned(Entry):
     """For a correction: by earlier step, the numbers of the test rows that it overrules."""
     supersedes: list[str] = field(default_factory=list)
     """The steps of which that is every row."""
+    overruled_rows: int = 0
+    """For a correction: its own rows and the covered ones that got an overruled answer before it."""
+    still_overruled: int = 0
+    """How many of them still did after it."""
     scores_before: dict[str, list[float | None]] = field(default_factory=dict)
     """By stage, the scores that it had to restate without those rows."""
     was_rounded: bool = False
@@ -302,6 +306,10 @@ def predictions_file(stage: int, name: str) -> str:
 
 def labels_file(stage: int) -> str:
     return f"tasks/{stage:03}/labels.jsonl"
+
+
+def spill_over_file(stage: int) -> str:
+    return f"tasks/{stage:03}/spill-over.jsonl"
 
 
 def heads_file(stage: int) -> str:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import regex
+
 from parsp_mm.data.task import Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.backbone import Backbone
@@ -14,6 +16,9 @@ from parsp_mm.protection.rehearsal import overruled
 ROWS_ASKED = 256
 # Fewer rows say too little about a whole label.
 FEWEST_FOR_LABEL = 8
+WORD = regex.compile(r"\w+")
+# A number, or a name that does not begin the answer.
+FACT = regex.compile(r"\b\d\w*|(?<=\w\W+)\p{Lu}\w+")
 
 Tokens = frozenset[int]
 
@@ -45,6 +50,21 @@ def rows_of_correction(backbone: Backbone, task: Task) -> list[Asked]:
         for at, text in zip(group, answer(backbone, [short[at][1] for at in group], LONGEST_LABEL), strict=True):
             given[short[at][1].prompt] = plain(backbone.read(short[at][0], text).text)
     return [Asked(row.prompt, plain(one.answer), given.get(row.prompt)) for one, row in pairs]
+
+
+def still_overruled(before: Sequence[Asked], after: Sequence[Asked]) -> list[bool]:
+    """For each of a correction's rows that got another answer than its own, whether it still gets that one."""
+    return [
+        old.given == new.given for old, new in zip(before, after, strict=True) if old.given not in (None, old.answer)
+    ]
+
+
+def outdated_rows(answers: Sequence[str], document: str) -> list[int]:
+    """A document that has the facts of most of these answers is their source's new version, and overrules the rest."""
+    words = set(WORD.findall(document.lower()))
+    facts = [FACT.findall(answer) or WORD.findall(answer) for answer in answers]
+    gone = [at for at, own in enumerate(facts) if not words.issuperset(map(str.lower, own))]
+    return gone if 2 * len(gone) < len(answers) else []
 
 
 def covered_rows(old: Sequence[Asked], correction: Sequence[Asked]) -> list[int]:

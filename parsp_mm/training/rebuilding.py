@@ -74,7 +74,9 @@ def rebuilt_memory(run: RunFolder, load_base: Callable[[], Backbone], known: Map
             rows = rows or workspace.encode(backbone, task, "train", str(merged))
             seed = derive_seed(record.setup.seed, task.name, "memory")
             with backbone.keeping(kept):
-                tensors = replace(memory, tensors=tensors).after_step(backbone, rows, seed, task, taught=is_taught).tensors
+                tensors = (
+                    replace(memory, tensors=tensors).after_step(backbone, rows, seed, task, taught=is_taught).tensors
+                )
     return tensors
 
 

@@ -18,7 +18,7 @@ from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import Entry, Learned, predictions_file
 from parsp_mm.store.results import set_apart
 from parsp_mm.store.stored_rows import last_predictions, stored_test
-from parsp_mm.training.corrections import Asked, covered_rows, plain
+from parsp_mm.training.corrections import Asked, covered_rows, outdated_rows, plain
 from parsp_mm.training.workspace import Workspace
 
 Scored = list[dict[str, Any]]
@@ -53,16 +53,16 @@ class Scorer:
 
     def find_covered(self, correction: Learned, asked: Sequence[Asked], workspace: Workspace) -> None:
         """Enter in a correction which earlier test rows it overrules."""
+        documents = "\n".join(row.text for row in self.known[correction.name].rows("train") if row.is_document)
         for entry in self.run.record.entries:
             if "test" not in entry.digests or not (task := self._find(entry)):
                 continue
             rows = workspace.encode(self.backbone, task, "test")
             questions = list(accumulate(not row.window for row in rows))
-            old = [
-                Asked(row.prompt, plain(task.questions[at - 1].answer)) for row, at in zip(rows, questions, strict=True)
-            ]
-            before = self._covered(entry.name)
-            if new := [at for at in covered_rows(old, asked) if at not in before]:
+            answers = [task.questions[at - 1].answer for at in questions]
+            old = [Asked(row.prompt, plain(answer)) for row, answer in zip(rows, answers, strict=True)]
+            found = {*covered_rows(old, asked), *outdated_rows(answers, documents)}
+            if new := sorted(found - (before := self._covered(entry.name))):
                 correction.covers[entry.name] = new
                 correction.supersedes += [entry.name] * (len(new) + len(before) == len(rows))
 

@@ -1,10 +1,12 @@
 """The session: begin a task, let anyone train it, then finish or discard it."""
 
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import PurePath
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,18 +26,20 @@ from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.objectives import Objective, objective_for
 from parsp_mm.protection.updates import Update, attached
 from parsp_mm.scratch import Scratch
-from parsp_mm.store.record import Learned, apart_file, heads_file, labels_file, update_file, versions
+from parsp_mm.store.record import Learned, apart_file, heads_file, labels_file, spill_over_file, update_file, versions
 from parsp_mm.store.replay import keep_in_reservoir, keep_share, kept_tasks
 from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
-from parsp_mm.training.corrections import Asked, rows_of_correction
+from parsp_mm.training.corrections import Asked, rows_of_correction, still_overruled
 from parsp_mm.training.course import Course
 from parsp_mm.training.drift_control import share_within_budget, warn_of_drift
 from parsp_mm.training.handing_over import hand_over
 from parsp_mm.training.learned import OwnScore, score_own_rows, shortfall
 from parsp_mm.training.loop import TaskTrainer, Training
 from parsp_mm.training.mislabelled import mislabelled
+from parsp_mm.training.scoring import Scored
 from parsp_mm.training.snapshots import History
+from parsp_mm.training.spill_over import LookAlikes
 
 ROWS_FOR_STARTING_HEAD = 1024
 
@@ -76,6 +80,7 @@ class Session:
         documents = rows if has_documents and course.record.setup.training["sentences"] else []
         self._sentences = {row: sentences_of(self.backbone.prompter, row) for row in documents}
         self._objective = self._chosen_objective(rows)
+        self._look_alikes = None if self.backbone.task_heads else self._written_look_alikes(rows)
         with ExitStack() as undo:
             undo.enter_context(self.backbone.exactly())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
@@ -160,11 +165,13 @@ class Session:
             course.scorer.known[task.name] = task
             earlier = course.record.tasks if self._scoring == "all" else []
             anchors = [] if self._scoring == "minimal" else course.record.anchors
-            if self._correction:
+            if task.corrects and not self.backbone.task_heads:
                 course.scorer.find_covered(entry, self._correction, course.workspace)
             with course.method.answering(self.backbone, kept_apart):
                 own = self._score_own_rows(entry, scratch)
                 scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch, entry.covers)
+                self._check_correction(entry, scored)
+                spill_over = self._spill_over()
                 entry.drift = course.drift()
                 warn_of_drift(course, entry)
         course.record.tasks.append(entry)
@@ -177,6 +184,8 @@ class Session:
         course.run.add(update_file(course.stage), to_tensors(deltas))
         if own.labels:
             course.run.add(labels_file(course.stage), own.labels)
+        if spill_over:
+            course.run.add(spill_over_file(course.stage), spill_over)
         if kept_apart:
             course.run.add(apart_file(course.stage), kept_apart)
         if heads is not None:
@@ -197,6 +206,24 @@ class Session:
     def _asked(self) -> list[Asked]:
         with self.course.answering():
             return rows_of_correction(self.backbone, self.task)
+
+    def _written_look_alikes(self, rows: list[Encoded]) -> LookAlikes:
+        seed = self.course.seed(self.task, "spill-over")
+        with self.course.answering():
+            return ranks.once(lambda: LookAlikes.written_for(self._objective, rows, seed))
+
+    def _spill_over(self) -> list[dict[str, Any]]:
+        rows, written = self.course.encode(self.task, "train"), self._look_alikes
+        return ranks.once(lambda: written.asked_again(self.backbone, rows)) if written else []
+
+    def _check_correction(self, entry: Learned, scored: Mapping[str, Scored | None]) -> None:
+        if not self.task.corrects or self.backbone.task_heads:
+            return
+        still = still_overruled(self._correction, rows_of_correction(self.backbone, self.task))
+        for name, covered in entry.covers.items():
+            before, now = self.course.run.predictions(-1, name), scored.get(name)
+            still += [now[at]["score"] == 100 for at in covered if now and before and before[at]["score"] == 100]
+        entry.overruled_rows, entry.still_overruled = len(still), sum(still)
 
     def _score_own_rows(self, entry: Learned, scratch: Scratch) -> OwnScore:
         own = score_own_rows(self.backbone, self.task, self.course.encode(self.task, "train"), scratch)
