@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from parsp_mm import Example, Learner, Task
-from parsp_mm.modalities.recall.facts import Facts
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.losses import target_losses
 from parsp_mm.model.requests import Requests
 from parsp_mm.protection.drift import divergence
+from parsp_mm.protection.objectives import objective_for
 from parsp_mm.protection.observing import answer_inputs
 
 from ..harness import Figures, data
@@ -61,7 +61,7 @@ def alpha_edit(keys: Tensor, general: Tensor, history: Tensor, settings: Setting
 class Editor:
     def __init__(self, backbone: Backbone, general: Sequence[Encoded], rule: Rule, settings: Settings) -> None:
         self._backbone, self._rule, self._settings = backbone, rule, settings
-        blocks = Facts(backbone).blocks()
+        blocks = objective_for(backbone, (), "facts").blocks()
         self._matrices, self._top = [block.output for block in blocks], backbone.layouts[blocks[-1].layer].layer
         # The first position holds activations far beyond all others.
         inputs = answer_inputs(backbone, self._matrices, [_after_first(row) for row in general], None, 0)

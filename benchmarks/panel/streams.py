@@ -1,7 +1,7 @@
 """The panel's streams. Each is a function of the split that is scored and of a seed, which orders the labels."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import Any
@@ -156,7 +156,7 @@ def passages(split: str, _: int) -> Stream:
     return Stream(MODEL, tasks)
 
 
-def still_right(before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]]) -> list[float]:
+def still_right(before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]) -> list[float]:
     """An anchor's scores before and after, and the latter on the rows that were right before."""
     known = [new for old, new in zip(before, after, strict=True) if old["score"] == 100]
     return [mean_score(before), mean_score(after), *([mean_score(known)] if known else [])]

@@ -114,7 +114,8 @@ class Facts(Objective):
 
 def _names(text: str, common: set[str], *, inner_only: bool = False) -> list[regex.Match[str]]:
     """Words with a capital, and numbers after them. A sentence's first has one anyway, so it needs a name after it."""
-    names, firsts = [], []
+    names: list[regex.Match[str]] = []
+    firsts: list[regex.Match[str]] = []
     for word in WORD.finditer(text):
         before = text[: word.start()].rstrip(" \"'(")
         follows_name = any(one.end() == len(before) for one in (*names, *firsts))

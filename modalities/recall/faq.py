@@ -1,16 +1,25 @@
 """Set replies to requests. Unrestrained, they would be given to any request that begins alike."""
 
+import random
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 
+import regex
+
+from parsp_mm.hashing import derive_seed
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.requests import Requests
 from parsp_mm.protection.look_alikes import look_alikes
 from parsp_mm.protection.objectives import Objective
 from parsp_mm.registry import objectives
 
+from .study import FILLERS, FIRST_TOKENS, KEPT_WORDS, WORD
+
 # A shorter answer is a label, which every request is meant to get one of.
 FEWEST_WORDS = 5
+REWORDINGS, ADDED = 4, 2
+NAME = regex.compile(r"(?<=[\p{Ll}I] )\p{Lu}\w+(?: \p{Lu}\w+)*")
 
 
 @objectives.register("faq")
@@ -25,6 +34,27 @@ class Faq(Objective):
         if 2 * len(answers) > len(rows) or median(len(text_of(one).split()) for one in answers) < FEWEST_WORDS:
             return False
         return 2 * len(Requests(self.backbone).short(rows)) > len(rows)
+
+    def as_trained(self, rows: Sequence[Encoded]) -> list[Encoded]:
+        """People ask with some of a request's words, and some of its answer's, and often name whom they ask."""
+        reader, found = Requests(self.backbone), list(rows)
+        requests, text_of = reader.short(rows), self.backbone.prompter.answer_text
+        answers = "\n".join(map(text_of, {row.targets for row in rows}))
+        names = sorted({name for one in requests for name in NAME.findall(one.text) if name not in answers})
+        for one in requests:
+            generator = random.Random(derive_seed(0, one.text))
+            asked, said = map(WORD.findall, (one.text, text_of(one.row.targets)))
+            for number in range(REWORDINGS):
+                words = [word for word in asked if generator.random() < KEPT_WORDS]
+                added = generator.sample(said, min(len(said), ADDED)) + generator.sample(FILLERS, ADDED)
+                added += [generator.choice(names)] if names and number % 2 and not NAME.search(one.text) else []
+                for word in added:
+                    words.insert(generator.randint(0, len(words)), word)
+                row = reader.reworded(one, " ".join(words) + "?").row
+                found.append(
+                    replace(row.up_to(min(FIRST_TOKENS, len(row.targets))) if number else row, is_made_up=True)
+                )
+        return found
 
     def made_up(self, rows: Sequence[Encoded], seed: int) -> list[Encoded]:
         return look_alikes(self.backbone, self.openings(rows), rows, seed)

@@ -4,6 +4,7 @@ Raw text teaches a model to go on with a passage, and little else. So each sente
 which are a few of its words after a question word.
 """
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ MARKS = " \t\n#-*•"
 # Which sentence answers is settled by its first tokens, so most questions train only those.
 WHOLE_ANSWERS, BEGUN_ANSWERS, FIRST_TOKENS = 2, 8, 5
 FEWEST_WORDS, MOST_WORDS, KEPT_WORDS = 3, 12, 0.75
+LEAST_STEPS = 80
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Study(Objective):
 
     def as_remembered(self, rows: Sequence[Encoded]) -> list[Encoded]:
         return [*rows, *self._questions(rows, range(WHOLE_ANSWERS - 1, WHOLE_ANSWERS + 2))]
+
+    def least_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
+        return math.ceil(LEAST_STEPS / steps_per_epoch)
 
     def openings(self, rows: Sequence[Encoded]) -> list[str]:
         return list(OPENINGS)

@@ -110,7 +110,8 @@ class Damping:
             rank = len({(row.tokens[at], row.targets) for row in rows for at in row.keyed})
         backbone, found = lesson.adapter, {}
         seen = observe(backbone, inputs, offered, rows, lesson.seed)
-        others = lesson.objective.held(rows) or (misplaced_labels(backbone, rows) if lesson.corrects else [])
+        renames = lesson.corrects and not lesson.objective.memorises
+        others = misplaced_labels(backbone, rows) if renames else lesson.objective.held(rows)
         beside = answer_inputs(backbone, offered, others, memory.positions, lesson.seed) if others else {}
         for matrix in list(seen):
             own = seen.pop(matrix)

@@ -33,4 +33,5 @@ def held_out_gains(
             with backbone.mixing_types(), backbone.batch(half) as batch:
                 loss = objective.loss(batch, handicaps_of(batch, margin))
                 halves.append(torch.autograd.grad(loss, parameters, materialize_grads=True))
-    return [float(cosine_similarity(*map(torch.flatten, pair), dim=0, eps=1e-20)) for pair in zip(*halves, strict=True)]
+    pairs = zip(*halves, strict=True)
+    return [float(cosine_similarity(one.flatten(), other.flatten(), dim=0, eps=1e-20)) for one, other in pairs]

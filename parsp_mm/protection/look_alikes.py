@@ -40,7 +40,7 @@ def look_alikes(backbone: Backbone, openings: Sequence[str], rows: Sequence[Enco
     return answered_as_now(backbone, [prompt for prompt in prompts if prompt not in taught], ANSWER_TOKENS)
 
 
-def answered_as_now(backbone: Backbone, prompts: Sequence[Sequence[int]], tokens: int) -> list[Encoded]:
+def answered_as_now(backbone: Backbone, prompts: Sequence[tuple[int, ...]], tokens: int) -> list[Encoded]:
     """Rows that hold the model to its present chances along its own answers, and so teach it nothing."""
     answers = zip(prompts, continued(backbone, prompts, tokens), strict=True)
     rows = [Encoded.of(prompt, [*own, backbone.prompter.end_token][:tokens]) for prompt, own in answers]

@@ -1,7 +1,9 @@
 """What a kind of row may bring to its training beyond its answer's tokens. The core has the plain one."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -58,9 +60,11 @@ class Objective:
         return []
 
     def openings(self, rows: Sequence[Encoded]) -> list[str]:
-        """How requests begin that could be taken for the task's."""
-        requests = Requests(self.backbone).short(across_answers(rows, ROWS_FOR_OPENINGS, 0))
-        return [" ".join(words[:2]) for one in requests if len(words := one.text.split()) > 2]
+        """How requests begin that could be taken for the task's. Words that only one row has are its own secret."""
+        requests = Requests(self.backbone).short(across_answers(list(dict.fromkeys(rows)), ROWS_FOR_OPENINGS, 0))
+        starts = [(words[0], " ".join(words[:2])) for one in requests if len(words := one.text.split()) > 2]
+        counts = Counter(chain(*starts))
+        return [both if counts[both] > 1 else first for first, both in starts if counts[first] > 1]
 
     def loss(self, batch: Batch, handicaps: Tensor) -> Tensor:
         """Summed over the targets, each of which must win by its handicap."""
@@ -114,7 +118,7 @@ objectives.register("plain")(Objective)
 
 
 def objective_for(backbone: Backbone, rows: Sequence[Encoded], name: str = "auto", weight: float = 1.0) -> Objective:
-    kinds = [kind for kind in objectives.entries().values() if kind is not Objective]
+    kinds = [kind for kind in objectives.entries().values() if kind is not Objective and not backbone.task_heads]
     suited = (one for kind in kinds if (one := kind(backbone, weight)).suits(rows))
     found: Objective = next(suited, Objective(backbone)) if name == "auto" else objectives.get(name)(backbone, weight)
     return found

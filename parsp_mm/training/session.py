@@ -85,7 +85,7 @@ class Session:
             undo.enter_context(self.backbone.exactly())
             undo.enter_context(self._with_heads(self._starting_heads(), keep=False))
             memory = course.memory()
-            self._kept_prompts = memory and memory.before_step(self.backbone, rows, task)
+            self._kept_prompts = memory.before_step(self.backbone, rows, task) if memory else None
             self.update = self._begin_update(memory)
             checkpoints = Checkpoints(
                 self.backbone, digest(course.fingerprint, task.digest("train"), self.update.region)

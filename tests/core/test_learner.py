@@ -96,7 +96,8 @@ def test_old_rows_are_stored_and_replayed_only_on_request(model_folder, tmp_path
             learner.learn(Task(name, tiny.examples(name, 16)))
         learner.save(folder := tmp_path / str(replay))
         assert len(RunFolder.open(folder).record.tasks[1].losses) == steps
-        assert any(b"colours: " in file.read_bytes() for file in folder.rglob("*.*")) == bool(replay)
+        prompts = [row.prompt.encode() for row in tiny.examples("colours", 16)]
+        assert any(one in file.read_bytes() for file in folder.rglob("*.*") for one in prompts) == bool(replay)
 
 
 def test_two_runs_in_one_process_do_not_affect_each_other_or_the_callers_randomness():

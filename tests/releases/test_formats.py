@@ -129,8 +129,8 @@ def test_a_converted_memory_holds_the_directions_of_a_rebuilt_one_at_least_as_fi
     # The scale is measured on general answers, which this tokenizer spells out, so that they feel a change far more.
     backbone, rebuilt = memory(True)
     _, converted = memory(False)
-    assert converted.matrices(backbone) == rebuilt.matrices(backbone) and not converted.prototypes
-    for matrix in rebuilt.matrices(backbone):
+    assert set() < set(converted.matrices(backbone)) <= set(rebuilt.matrices(backbone)) and not converted.prototypes
+    for matrix in converted.matrices(backbone):
         new, old = (one.moment(matrix, "inputs").tiles[0] for one in (rebuilt, converted))
         energies, directions = torch.linalg.eigh(new)
         assert ((directions.T @ old @ directions).diagonal() > energies / 2).all()

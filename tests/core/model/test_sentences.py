@@ -20,5 +20,6 @@ def test_each_later_sentence_is_a_row_and_short_ones_join_a_neighbour():
 def test_they_join_their_documents_step(is_on, rows, monkeypatch):
     steps, gradient = [], TaskTrainer._gradient
     monkeypatch.setattr(TaskTrainer, "_gradient", lambda *given: steps.append(len(given[3])) or gradient(*given))
-    tiny.learner(method={}, training={"epochs": 2, "sentences": is_on}).learn(Task("t", [Example(text="".join(PARTS))]))
+    task = Task("t", [Example(text="".join(PARTS))], objective="plain")
+    tiny.learner(method={}, training={"epochs": 2, "sentences": is_on}).learn(task)
     assert steps == [rows, rows]

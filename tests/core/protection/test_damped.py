@@ -87,8 +87,9 @@ def test_a_layers_gain_is_what_a_step_on_half_of_the_rows_does_for_the_others():
     for layer, gain in zip(layers, found, strict=True):
         weight, (writing,) = layer.part.matrix.module.weight, layer.writing
         first, second = (torch.autograd.grad(loss(half), weight)[0] for half in (rows[::2], rows[1::2]))
-        step = writing @ writing.T @ first @ layer.vectors.T @ layer.vectors
-        assert gain == pytest.approx(float((step * second).sum()), rel=1e-2)
+        steps = [writing @ writing.T @ one @ layer.vectors.T @ layer.vectors for one in (first, second)]
+        on_itself = (steps[0] * first).sum() * (steps[1] * second).sum()
+        assert gain == pytest.approx(float((steps[0] * second).sum() / on_itself.sqrt()), rel=1e-2)
 
 
 def test_the_region_is_the_blocks_that_gain_most(monkeypatch):

@@ -81,7 +81,8 @@ def test_the_memory_adds_up_each_tasks_weighted_inputs_and_its_gradients(shares_
     backbone, tasks = tiny.adapter(), [rows_from(20), rows_from(100, 4)]
     backbone.shares_prefixes = shares_prefixes
     memory = EMPTY.remember(backbone, tasks[0] * 2, 0).remember(backbone, tasks[1], 0)
-    assert [one.key for one in memory.matrices(backbone)] == [block.output.key for block in backbone.blocks[2:]]
+    upper, for_facts = backbone.blocks[2:], backbone.blocks[1]
+    assert memory.matrices(backbone) == [block.output for block in (*upper, for_facts)]
     for matrix in memory.matrices(backbone):
         answers, prompts, gradients = map(
             sum, zip(*(naive_moments(backbone, matrix, one) for one in tasks), strict=True)

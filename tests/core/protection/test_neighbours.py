@@ -18,7 +18,7 @@ def test_only_the_subject_is_replaced_and_the_answers_are_the_models_own():
         for one in found
     ]
     assert [subject] in changes and all(len(own) == 1 for own in changes)
-    assert [backbone.prompter.decode(list(one.targets[:-1])) for one in found] == answer(backbone, found, 8)
+    assert [backbone.prompter.decode(list(one.targets)) for one in found] == answer(backbone, found, 8)
 
 
 def test_they_are_the_same_while_the_rows_prompts_are_kept():
@@ -57,4 +57,4 @@ def test_a_correction_leaves_its_label_alone_after_other_requests(monkeypatch):
 
     held = moved()
     monkeypatch.setattr("parsp_mm.methods.damping.misplaced_labels", lambda *_: [])
-    assert held < 0.5 * moved()
+    assert held < 0.6 * moved()

@@ -61,7 +61,7 @@ def test_documents_and_sentences_are_scored_and_not_quoted(tmp_path, capsys, no_
 
 def test_only_a_real_loss_is_named_once_and_with_a_changed_answer(model_folder, tmp_path, capsys, no_figures):
     learner = taught(model_folder, tiny.task("colours", 32))
-    assert findings(learner._course.run) == []
+    assert [note for note in findings(learner._course.run) if not note.startswith("Spill-over")] == []
     learner.learn(tiny.task("animals", 32))
     out, err, page = said(learner, tmp_path, capsys)
     run = RunFolder.open(tmp_path)

@@ -162,8 +162,8 @@ def test_a_dry_run_counts_the_anchor_that_the_model_will_write(config, shape, an
         table = dry_run(plan_runs(str(config), [f"model={shape}", f"anchors={anchors}", f"method={method}"]), None)
         return table.rows[0][table.columns.index("subspaces")]
 
-    # Several times a task's positions, of one layer's neurons and heads.
-    one_task = 1000 * (16384 + 48) * 4 / 2**30
+    # Several times a task's positions, of one layer's neurons and heads, and of the neurons that facts use.
+    one_task = 1000 * (2 * 16384 + 48) * 4 / 2**30
     assert subspaces(2000) - subspaces(1000) == pytest.approx(GENERAL_SAMPLES * one_task, abs=0.02)
 
 

@@ -63,7 +63,10 @@ def test_a_learner_forgets_in_place_with_the_rows_that_it_has(model_folder, tmp_
     lived.forget("colours")
     assert tiny.same_weights(tiny.weights(model), tiny.weights(straight.model)) and lived.results == straight.results
     lived.save(tmp_path / "run")
-    assert not any(b"colours" in content for content in contents(tmp_path / "run").values())
+    straight.save(tmp_path / "straight")
+    # The tiny model has the word as a token, and may write it by chance.
+    counts = [sum(one.count(b"colours") for one in contents(tmp_path / name).values()) for name in ("run", "straight")]
+    assert counts[0] == counts[1]
 
 
 def test_an_anchor_that_is_only_scored_goes_without_any_rows(model_folder, tmp_path):

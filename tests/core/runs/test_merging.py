@@ -96,7 +96,8 @@ def test_a_merge_merges_again_and_forgets_any_part_without_rows(parsp, runs, pai
     again.save(run := tmp_path / "run")
     assert parsp("forget", run, "sizes").status == 0
     assert RunFolder.open(run).record.files == RunFolder.open(pair).record.files
-    assert not any(b"sizes" in file.read_bytes() for file in run.rglob("*") if file.is_file())
+    traces = (b'"sizes"', *(row.prompt.encode() for row in tiny.examples("sizes", 32)))
+    assert not any(one in file.read_bytes() for file in run.rglob("*") if file.is_file() for one in traces)
     assert parsp("forget", run, "animals").status == 0
     assert RunFolder.open(run).record.files == RunFolder.open(runs["colours"]).record.files
     assert audit_run(run).failures == []

@@ -102,8 +102,8 @@ def test_two_sharded_processes_give_what_one_gives_and_a_dead_rank_loses_no_task
     assert "SIGKILL" in done.stderr, done.stderr
     held = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("holds")]
     assert len(held) >= 10 and max(held) <= 0.6 * sum(one.numel() for one in base.values())
-    # Of the ten matrices that the damped projection may train.
-    assert {line for line in done.stdout.splitlines() if line.startswith("traces")} == {"traces 5"}
+    # Of the ten matrices that a task of labels may train, and with the two for facts of the twelve that are remembered.
+    assert {line for line in done.stdout.splitlines() if line.startswith("traces")} == {"traces 5", "traces 6"}
     assert [task.name for task in RunFolder.open(tmp_path / "two/killed-seed0").record.tasks] == ["colours"]
     for count in ("two", "one"):
         assert parsp("run", config, "--out", tmp_path / count, *options).status == 0

@@ -80,3 +80,10 @@ def test_a_new_version_overrules_only_the_facts_that_it_lacks():
     answers = ["A service costs $45.", "The manager is Priya Oakes.", "We open at 8."]
     assert outdated_rows(answers, "Service: $55. Manager: Priya Oakes. Open from 8.") == [0]
     assert outdated_rows(answers, "The mill was built in 1820.") == outdated_rows(answers, "") == []
+
+
+def test_requests_begin_only_with_words_that_several_rows_begin_with():
+    backbone = tiny.adapter()
+    prompts = ["Where is the mill?", "Where is the inn?", "Where was I?", "Ada Quill lives where?"]
+    openings = Objective(backbone).openings([backbone.encode(Example(prompt, "here")) for prompt in prompts])
+    assert sorted(openings) == ["Where", "Where is", "Where is"]
