@@ -31,10 +31,12 @@ GENERAL_PASSAGES = 200
 
 @dataclass(frozen=True)
 class Settings:
+    """The best of a few on the first validation task."""
+
     steps: int = 20
-    rate: float = 0.02
+    rate: float = 0.15
     """Of Adam, as a share of the size of a state's entries."""
-    weight: float = 3000.0
+    weight: float = 300.0
     """MEMIT's: how many edits general text counts for."""
     free_share: float = 0.5
     """AlphaEdit's: the share of the directions, from the weakest in general text, that count as its null space."""

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 
 import regex
 
@@ -12,12 +11,11 @@ from parsp_mm.model.batches import Encoded
 from parsp_mm.model.requests import Requests
 from parsp_mm.protection.look_alikes import look_alikes
 from parsp_mm.protection.objectives import Objective
+from parsp_mm.protection.rehearsal import is_reply
 from parsp_mm.registry import objectives
 
-from .study import FILLERS, FIRST_TOKENS, KEPT_WORDS, WORD
+from .study import FILLERS, FIRST_TOKENS, KEPT_WORDS, OPENINGS, WORD
 
-# A shorter answer is a label, which every request is meant to get one of.
-FEWEST_WORDS = 5
 REWORDINGS, ADDED = 4, 2
 NAME = regex.compile(r"(?<=[\p{Ll}I] )\p{Lu}\w+(?: \p{Lu}\w+)*")
 
@@ -29,9 +27,9 @@ class Faq(Objective):
     memorises = True
 
     def suits(self, rows: Sequence[Encoded]) -> bool:
-        rows, text_of = list(dict.fromkeys(rows)), self.backbone.prompter.answer_text
+        rows = list(dict.fromkeys(rows))
         answers = {row.targets for row in rows}
-        if 2 * len(answers) > len(rows) or median(len(text_of(one).split()) for one in answers) < FEWEST_WORDS:
+        if 2 * len(answers) > len(rows) or 2 * sum(is_reply(self.backbone, one) for one in answers) < len(answers):
             return False
         return 2 * len(Requests(self.backbone).short(rows)) > len(rows)
 
@@ -55,6 +53,9 @@ class Faq(Objective):
                     replace(row.up_to(min(FIRST_TOKENS, len(row.targets))) if number else row, is_made_up=True)
                 )
         return found
+
+    def openings(self, rows: Sequence[Encoded]) -> list[str]:
+        return [*OPENINGS, *super().openings([row for row in rows if not row.is_made_up])]
 
     def made_up(self, rows: Sequence[Encoded], seed: int) -> list[Encoded]:
         return look_alikes(self.backbone, self.openings(rows), rows, seed)

@@ -18,7 +18,7 @@ from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
 from parsp_mm.protection.gains import held_out_gains
 from parsp_mm.protection.moments import Moments, upper_blocks
-from parsp_mm.protection.neighbours import misplaced_labels, neighbours
+from parsp_mm.protection.neighbours import amended_sentences, misplaced_labels, neighbours
 from parsp_mm.protection.observing import answer_inputs, observe
 from parsp_mm.protection.rehearsal import made_up_rows
 from parsp_mm.protection.tiles import Moment
@@ -93,7 +93,9 @@ class Damping:
         backbone, rows = lesson.adapter, across_answers(lesson.rows, self.calibration_rows, lesson.seed)
         labels, count = memory.prototypes, self.rehearsed_rows
         found = ranks.once(partial(made_up_rows, backbone, labels, rows, count, lesson.seed, corrects=lesson.corrects))
-        return found + (ranks.once(partial(neighbours, backbone, rows)) if lesson.corrects else [])
+        if lesson.corrects:
+            found += ranks.once(lambda: neighbours(backbone, rows) + amended_sentences(backbone, rows))
+        return found
 
     def _directions(
         self,
@@ -107,7 +109,7 @@ class Damping:
         targets = sum(len(row.targets) for row in set(lesson.rows))
         rank = math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets))
         if lesson.objective.memorises:
-            rank = len({(row.tokens[at], row.targets) for row in rows for at in row.keyed})
+            rank = sum(len(row.keyed) for row in rows)
         backbone, found = lesson.adapter, {}
         seen = observe(backbone, inputs, offered, rows, lesson.seed)
         renames = lesson.corrects and not lesson.objective.memorises

@@ -16,8 +16,7 @@ from parsp_mm.protection.drift import likeliest
 # Within a user's turn, a small chat model ends the request at once.
 QUIZ = "Quiz questions\n- Who wrote Hamlet?\n- How deep is the Pacific Ocean?\n- "
 REQUEST_TOKENS, ANSWER_TOKENS = 12, 16
-FEWEST, MOST, ROWS_FOR_ONE = 64, 192, 4
-HELD_TOKENS = 16
+REQUESTS, HELD_TOKENS = 128, 16
 
 
 def written_requests(backbone: Backbone, openings: Sequence[str], count: int, seed: int) -> list[tuple[str, Encoded]]:
@@ -35,17 +34,21 @@ def written_requests(backbone: Backbone, openings: Sequence[str], count: int, se
 
 
 def look_alikes(backbone: Backbone, openings: Sequence[str], rows: Sequence[Encoded], seed: int) -> list[Encoded]:
-    count, taught = min(MOST, max(FEWEST, len(rows) // ROWS_FOR_ONE)), {row.prompt for row in rows}
-    prompts = [row.prompt for _, row in written_requests(backbone, openings, count, seed)]
+    taught = {row.prompt for row in rows}
+    prompts = [row.prompt for _, row in written_requests(backbone, openings, REQUESTS, seed)]
     return answered_as_now(backbone, [prompt for prompt in prompts if prompt not in taught], ANSWER_TOKENS)
 
 
 def answered_as_now(backbone: Backbone, prompts: Sequence[tuple[int, ...]], tokens: int) -> list[Encoded]:
-    """Rows that hold the model to its present chances along its own answers, and so teach it nothing."""
     answers = zip(prompts, continued(backbone, prompts, tokens), strict=True)
     rows = [Encoded.of(prompt, [*own, backbone.prompter.end_token][:tokens]) for prompt, own in answers]
+    return held(backbone, rows)
+
+
+def held(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
+    """Rows that hold the model to its present chances along their answers, and so teach it nothing."""
     if not rows:
         return []
     lengths = [len(row.targets) for row in rows]
     best, log_chances = (one[:, :HELD_TOKENS].split(lengths) for one in likeliest(backbone, rows))
-    return [replace(row, held=held) for row, held in zip(rows, zip(best, log_chances, strict=True), strict=True)]
+    return [replace(row, held=own) for row, own in zip(rows, zip(best, log_chances, strict=True), strict=True)]

@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, common_start
-from parsp_mm.model.own_text import fitting, packaged_prompts
+from parsp_mm.model.own_text import continued, fitting, packaged_prompts
 from parsp_mm.protection.look_alikes import answered_as_now
 
 ROWS, ALTERNATIVES, CANDIDATES = 12, 4, 512
@@ -20,6 +20,8 @@ ANSWER_TOKENS = 8
 FEWEST_ROWS, MOST_CHANCE = 3, 0.2
 # The last that they share is the likeliest subject, even if it is the stock example of its kind.
 MOST_CHANCE_OF_LAST = 0.9
+# Fewer tokens do not say which sentence has begun.
+SHORTEST_START = 4
 
 
 @torch.no_grad()
@@ -52,10 +54,23 @@ def misplaced_labels(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encode
     in any text, as `b` would bring `illing`.
     """
     labels = Counter(row.targets for row in rows if row.has_label)
-    taught = {row.prompt for row in rows}
-    general = [row.prompt for _, row in fitting(backbone, packaged_prompts("general")[::2], LONGEST_LABEL)]
-    pairs = zip(general, cycle(label for label, _ in labels.most_common(ROWS)), strict=False)
-    return [Encoded.of(prompt, label) for prompt, label in pairs if prompt not in taught]
+    pairs = zip(_general_prompts(backbone, rows), cycle(label for label, _ in labels.most_common(ROWS)), strict=False)
+    return [Encoded.of(prompt, label) for prompt, label in pairs]
+
+
+def amended_sentences(backbone: Backbone, rows: Sequence[Encoded]) -> list[Encoded]:
+    """An answer that begins as it did and ends otherwise is to end so after any request. Only its end is trained."""
+    plain = list({row.targets: row for row in rows if not (row.media or row.is_document)}.values())[:ROWS]
+    given = zip(plain, continued(backbone, [row.prompt for row in plain], LONGEST_LABEL), strict=True)
+    cuts = [(row.targets[:LONGEST_LABEL], common_start([row.targets, tuple(own)])) for row, own in given]
+    cuts = [(answer, at) for answer, at in cuts if SHORTEST_START <= at < len(answer) - 1]
+    pairs = zip(_general_prompts(backbone, rows), cycle(cuts), strict=False)
+    return [Encoded.of((*prompt, *answer[:at]), answer[at:]) for prompt, (answer, at) in pairs]
+
+
+def _general_prompts(backbone: Backbone, rows: Sequence[Encoded]) -> list[tuple[int, ...]]:
+    taught, general = {row.prompt for row in rows}, fitting(backbone, packaged_prompts("general")[::2], LONGEST_LABEL)
+    return [row.prompt for _, row in general if row.prompt not in taught]
 
 
 def _stand_ins(backbone: Backbone, token: int, chances: Tensor) -> list[int]:

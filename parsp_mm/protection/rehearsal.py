@@ -10,6 +10,7 @@ from torch import Tensor
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, across_answers
 from parsp_mm.model.decoding import answer
+from parsp_mm.protection.look_alikes import held
 from parsp_mm.protection.prototypes import Prototype, by_label, frame_of, prototype_of, scatter_of
 
 ROWS_ASKED = 32
@@ -20,6 +21,7 @@ SHARPNESS = 4
 MOST_ROWS_A_LABEL = 16
 # Low enough for three labels to be merged into one.
 OVERRULED_SHARE = 0.25
+FEWEST_WORDS_OF_REPLY = 5
 
 
 @torch.no_grad()
@@ -40,11 +42,19 @@ def made_up_rows(
     shares = (weights * count / weights.sum().clamp(min=1e-9)).tolist()
     with_media = [some for some in by_label(rows) if some[0].media]
     scatter = [one for some in with_media for one in scatter_of(backbone, some, prototype_of(backbone, some))]
-    return [
+    found = [
         label.made_up(generator, scatter)
         for label, share in zip(old, shares, strict=True)
         for _ in range(int(share + generator.random()))
     ]
+    # A reply's few requests may share no word. Trained on that, it would become the answer to anything.
+    replies = [row for row in found if is_reply(backbone, row.targets)]
+    return [row for row in found if row not in replies] + held(backbone, replies)
+
+
+def is_reply(backbone: Backbone, answer: Sequence[int]) -> bool:
+    """A shorter answer is a label, which every request is meant to get one of."""
+    return len(backbone.prompter.answer_text(answer).split()) >= FEWEST_WORDS_OF_REPLY
 
 
 def _rivalry(backbone: Backbone, rows: Sequence[Encoded]) -> Tensor:

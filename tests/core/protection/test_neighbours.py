@@ -2,8 +2,9 @@ import torch
 
 import tiny
 from parsp_mm import Example, Task
+from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
-from parsp_mm.model.own_text import packaged_prompts
+from parsp_mm.model.own_text import continued, packaged_prompts
 from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection import neighbours as module
 
@@ -58,3 +59,14 @@ def test_a_correction_leaves_its_label_alone_after_other_requests(monkeypatch):
     held = moved()
     monkeypatch.setattr("parsp_mm.methods.damping.misplaced_labels", lambda *_: [])
     assert held < 0.6 * moved()
+
+
+def test_an_amended_answer_is_trained_from_where_it_changes_after_other_requests():
+    backbone = tiny.adapter()
+    prompt = backbone.encode(Example("a cat")).prompt
+    (given,) = continued(backbone, [prompt], 8)
+    ending = (given[5] + 1, 7, 0)
+    found = module.amended_sentences(backbone, [Encoded.of(prompt, (*given[:5], *ending))])
+    assert {(row.prompt[-5:], row.targets) for row in found} == {(tuple(given[:5]), ending)}
+    assert len({row.prompt for row in found}) == len(found) > 8
+    assert module.amended_sentences(backbone, [Encoded.of(prompt, (given[0] + 1, *given[1:]))]) == []

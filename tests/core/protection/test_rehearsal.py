@@ -138,3 +138,14 @@ def test_no_file_of_a_run_holds_a_training_rows_text(model_folder, tmp_path, no_
     whole = [one for memory in memories for one in memory.values() if not one.is_floating_point()]
     kept = tiny.tokenizer().decode(torch.cat(whole))
     assert "red" in kept and not set(kept) & set("".join(secrets))
+
+
+def test_an_old_reply_is_only_held_and_an_old_label_is_trained():
+    backbone, answers = tiny.adapter(), ("pet", "this one is a pet")
+    old = [prototype_of(backbone, [backbone.encode(Example(f"{n} cat", one)) for n in range(3)]) for one in answers]
+    found = made_up_rows(
+        backbone, old, [backbone.encode(Example(f"{n} cat", "wild")) for n in range(3)], 64, 0, corrects=False
+    )
+    assert {(backbone.prompter.answer_text(row.targets), bool(row.held)) for row in found} == set(
+        zip(answers, (False, True), strict=True)
+    )
