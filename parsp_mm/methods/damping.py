@@ -17,6 +17,7 @@ from parsp_mm.model.blocks import Block, Matrix, Slice
 from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
 from parsp_mm.protection.gains import held_out_gains
+from parsp_mm.protection.inherited import inherited_rows
 from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.neighbours import amended_sentences, misplaced_labels, neighbours
 from parsp_mm.protection.observing import answer_inputs, observe
@@ -95,6 +96,8 @@ class Damping:
         found = ranks.once(partial(made_up_rows, backbone, labels, rows, count, lesson.seed, corrects=lesson.corrects))
         if lesson.corrects:
             found += ranks.once(lambda: neighbours(backbone, rows) + amended_sentences(backbone, rows))
+        elif lesson.has_starting_adapter and count:
+            found += ranks.once(partial(inherited_rows, backbone, rows, labels, lesson.seed))
         return found
 
     def _directions(
@@ -109,7 +112,10 @@ class Damping:
         targets = sum(len(row.targets) for row in set(lesson.rows))
         rank = math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets))
         if lesson.objective.memorises:
-            rank = sum(len(row.keyed) for row in rows)
+            # A subject's rows share its directions, so that it is known in any of them.
+            rank = len(
+                {(row.tokens[at], row.targets) if row.subject else (row, at) for row in rows for at in row.keyed}
+            )
         backbone, found = lesson.adapter, {}
         seen = observe(backbone, inputs, offered, rows, lesson.seed)
         renames = lesson.corrects and not lesson.objective.memorises

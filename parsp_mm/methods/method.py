@@ -65,6 +65,7 @@ class Lesson:
     """Of the documents among the rows, which will be trained on their own too."""
     chosen_objective: Objective | None = None
     kept_prompts: KeptPrompts | None = None
+    has_starting_adapter: bool = False
 
     @property
     def objective(self) -> Objective:

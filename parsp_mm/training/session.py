@@ -267,6 +267,7 @@ class Session:
             sentences=list(chain(*self._sentences.values())),
             chosen_objective=self._objective,
             kept_prompts=self._kept_prompts,
+            has_starting_adapter=bool(course.record.base.without_adapter),
         )
         update = course.method.begin(lesson)
         if heads := self.backbone.task_heads:
