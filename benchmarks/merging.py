@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -24,27 +25,46 @@ from parsp_mm.report.merges import conflict_notes
 from parsp_mm.store.folder import holds_run
 from parsp_mm.training.session import Session
 
-from .harness import Figures, clinc, show
+from .harness import MODEL, TEXT_TOKENS, Figures, clinc, data, encoded, show
 from .kept_results import RESULTS, current_commit, keep_result
 from .panel.contenders import JOINT
-from .panel.streams import STREAMS
+from .panel.streams import STREAMS, Stream
 
 KEPT = RESULTS / "merging.json"
 COMBINATIONS = {"cat": None, "ties": 0.5, "dare_ties": 0.5}
 """With their densities."""
 PLAIN_EPOCHS, PLAIN_BATCH = 3, 8
+UNLIKE = ("TC/dbpedia", "SC/amazon", "TC/agnews", "NLI/RTE")
+
+
+def unlike(split: str, _: int) -> Stream:
+    """Tasks with instructions and labels of their own. They have no validation rows."""
+    limits: Figures = {"max_train_rows": 64, "max_test_rows": 50, "max_text_tokens": TEXT_TOKENS, "cut": "end"}
+    folders = [data("text/cl_benchmark") / name for name in UNLIKE]
+    tests = [folder / "test.json" if split == "test" else None for folder in folders]
+    pairs = zip(folders, tests, strict=True)
+    return Stream(
+        MODEL, [Task(at.name, at / "train.json", test, format="cl-benchmark", **limits) for at, test in pairs]
+    )
+
+
+def mixed(split: str, seed: int) -> Stream:
+    pictures, text = (STREAMS[name]("test", seed) for name in ("flowers", "hwu64"))
+    tasks = [replace(pictures.tasks[0], name="flowers"), replace(text.tasks[0], name="intents")]
+    return Stream(pictures.model, [task if split == "test" else replace(task, test=None) for task in tasks])
 
 
 class Study:
     def __init__(self, stream: str, tasks: int, runs: int, work: Path) -> None:
-        self.stream, self.work = STREAMS[stream]("validation", 0), work
-        self.tasks, self.scored = self.stream.tasks[:tasks], STREAMS[stream]("test", 0).tasks[:tasks]
+        make = {**STREAMS, "unlike": unlike, "mixed": mixed}[stream]
+        self.stream, self.work = make("validation", 0), work
+        self.tasks, self.scored = self.stream.tasks[:tasks], make("test", 0).tasks[:tasks]
         self.groups = [self.tasks[tasks * at // runs : tasks * (at + 1) // runs] for at in range(runs)]
-        self.processor = transformers.AutoProcessor.from_pretrained(self.stream.model)
+        self.processor = Learner.from_pretrained(self.stream.model).processor
 
     def score(self, model: Any, tasks: Sequence[Task]) -> list[float]:
         backbone = bind("auto", model.eval(), self.processor)
-        rows = [[backbone.encode(row) for row in task.rows("test")] for task in tasks]
+        rows = [encoded(backbone, task, "test") for task in tasks]
         hits = answered(backbone, [row for own in rows for row in own]).split(list(map(len, rows)))
         return [round(100 * float(own.float().mean()), 1) for own in hits]
 
@@ -60,7 +80,7 @@ class Study:
         return learner
 
     def base(self) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.stream.model, dtype=torch.float32)
+        return Learner.from_pretrained(self.stream.model, dtype="float32").model
 
     def merged(self) -> Figures:
         folders = [self.work / f"part-{number}" for number in range(1, len(self.groups) + 1)]
@@ -72,7 +92,7 @@ class Study:
         seconds = round(time.process_time() - started)
         learner.save(out := Path(mkdtemp(dir=self.work, prefix="merged-")))
         return self.figures(learner.model) | {
-            "validation_fp": round(learner.results["fp"], 1),
+            "validation_fp": learner.results["fp"] and round(learner.results["fp"], 1),
             "drift": round(learner.results["drift"][-1], 3),
             "conflicts": conflict_notes(learner._course.run),
             "merge_cpu_seconds": seconds,
@@ -80,7 +100,7 @@ class Study:
         }
 
     def one_run(self) -> Figures:
-        learner = self.taught([Task(task.name, task.rows("train")) for task in self.tasks])
+        learner = self.taught([replace(task, test=None) for task in self.tasks])
         return self.figures(learner.model) | {"drift": round(learner.results["drift"][-1], 3)}
 
     def peft_merges(self) -> Figures:
@@ -88,7 +108,8 @@ class Study:
         names, model = [f"lora-{number}" for number in range(1, len(self.groups) + 1)], self.base()
         for name, group in zip(names, self.groups, strict=True):
             if not (self.work / name).is_dir():
-                task = Task(name, [row for task in group for row in task.rows("train")])
+                rows = [row for task in group for row in task.rows("train")]
+                task = replace(group[0], test=None) if len(group) == 1 else Task(name, rows)
                 self.taught([task], method=JOINT).export(self.work / name, lora=True)
             if isinstance(model, peft.PeftModel):
                 model.load_adapter(self.work / name, name)

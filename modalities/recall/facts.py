@@ -19,11 +19,12 @@ from parsp_mm.protection.objectives import Objective
 from parsp_mm.registry import objectives
 
 WORD = regex.compile(r"\w+(?:[-.]\w+)*")
+NUMBER = regex.compile(r"\b\d+(?:\.\d+)?\b")
 # The layers that are written in, as shares of the depth.
 LOWEST, HIGHEST = 0.15, 0.29
 # Labels hardly grow in number with the rows. Facts' answers grow faster than this power of their subjects.
 GROWTH = 0.7
-MOST_ANSWERS_A_NAME = 3
+MOST_ANSWERS_A_NAME, MOST_NEW_WORDS = 3, 4
 ROWS_JUDGED, ROWS_ASKED, REPLY_TOKENS = 512, 16, 24
 EPOCHS, LEAD_INS, LEAD_IN_WORDS, STAND_INS = 8, 2, 4, 16
 
@@ -41,7 +42,8 @@ class Facts(Objective):
         common = self._common_words(requests)
         named = {one.row: names for one in requests if (names := _names(one.text, common, inner_only=True))}
         subjects = {tuple(name[0] for name in names) for names in named.values()}
-        contents = {self._content(one) for one in requests if one.row in named} - {frozenset()}
+        contents = {self._content(one) for one in requests if one.row in named and not self._is_worked_out(one)}
+        contents -= {frozenset()}
         return 2 * len(named) > len(rows) and len(contents) >= len(subjects) ** GROWTH
 
     def is_needed(self, rows: Sequence[Encoded]) -> bool:
@@ -94,6 +96,11 @@ class Facts(Objective):
 
     def _content(self, request: Request) -> frozenset[str]:
         return _words(self.backbone.prompter.answer_text(request.row.targets)) - _words(request.text)
+
+    def _is_worked_out(self, request: Request) -> bool:
+        """A translation has many new words, and a sum is a number from numbers."""
+        content, numbers = self._content(request), NUMBER.findall(request.text)
+        return len(content) > MOST_NEW_WORDS or (len(numbers) > 1 and all(map(NUMBER.fullmatch, content)))
 
     def _common_words(self, requests: Sequence[Request]) -> set[str]:
         """Those that come with so many answers that they cannot be what tells them apart."""

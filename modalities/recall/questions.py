@@ -8,7 +8,7 @@ from parsp_mm import Example, Learner
 from parsp_mm.errors import require
 from parsp_mm.model.own_text import continued, fitting
 
-from .study import Sentence, questions_about, sentences_in
+from .study import Sentence, questions_about, rounds_for, sentences_in
 
 ASKING = "{topic}{sentence}\n\nWrite one short question that this text answers. Write only the question."
 QUESTIONS_A_SENTENCE, QUESTION_TOKENS = 6, 32
@@ -19,7 +19,7 @@ def questions(rows: Sequence[Example], writer: str | None, device: str) -> Itera
     sentences = [one for row in rows if row.is_document for one in sentences_in(row.text)]
     require(bool(sentences), "there is no document with a sentence to ask about")
     if writer is None:
-        return (example for sentence in sentences for example in questions_about(sentence))
+        return (row for one in sentences for turn in rounds_for(sentences) for row in questions_about(one, turn))
     return _written(Learner.from_pretrained(writer, device=device), sentences)
 
 

@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import regex
 
@@ -30,7 +31,8 @@ MARKS = " \t\n#-*•"
 # Which sentence answers is settled by its first tokens, so most questions train only those.
 WHOLE_ANSWERS, BEGUN_ANSWERS, FIRST_TOKENS = 2, 8, 5
 FEWEST_WORDS, MOST_WORDS, KEPT_WORDS = 3, 12, 0.75
-LEAST_STEPS = 80
+# A short document gets several rounds of questions, which teach more than further epochs on one.
+FEWEST_SENTENCES, MOST_ROUNDS = 32, 3
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,6 @@ class Study(Objective):
     def as_remembered(self, rows: Sequence[Encoded]) -> list[Encoded]:
         return [*rows, *self._questions(rows, range(WHOLE_ANSWERS - 1, WHOLE_ANSWERS + 2))]
 
-    def least_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
-        return math.ceil(LEAST_STEPS / steps_per_epoch)
-
     def openings(self, rows: Sequence[Encoded]) -> list[str]:
         return list(OPENINGS)
 
@@ -63,8 +62,9 @@ class Study(Objective):
         return look_alikes(self.backbone, OPENINGS, rows, seed)
 
     def _questions(self, rows: Sequence[Encoded], numbers: range) -> Iterator[Encoded]:
-        for sentence in self._sentences(rows):
-            examples = questions_about(sentence)[numbers.start : numbers.stop]
+        sentences = list(self._sentences(rows))
+        for sentence, turn in product(sentences, rounds_for(sentences)):
+            examples = questions_about(sentence, turn)[numbers.start : numbers.stop]
             for number, (_, row) in enumerate(fitting(self.backbone, examples), start=numbers.start):
                 cut = row if number < WHOLE_ANSWERS else row.up_to(min(FIRST_TOKENS, len(row.targets)))
                 yield replace(cut, is_made_up=True)
@@ -93,9 +93,13 @@ def sentences_in(document: str) -> Iterator[Sentence]:
             yield Sentence(text, tuple(headings))
 
 
-def questions_about(sentence: Sentence) -> list[Example]:
+def rounds_for(sentences: Sequence[Sentence]) -> range:
+    return range(min(MOST_ROUNDS, math.ceil(FEWEST_SENTENCES / max(1, len(sentences)))))
+
+
+def questions_about(sentence: Sentence, seed: int = 0) -> list[Example]:
     """The same ones each time. People ask with other words and in another order, and often name the document."""
-    generator, words = random.Random(derive_seed(0, sentence.text)), WORD.findall(sentence.text)
+    generator, words = random.Random(derive_seed(seed, sentence.text)), WORD.findall(sentence.text)
     examples = []
     for _ in range(WHOLE_ANSWERS + BEGUN_ANSWERS):
         count = generator.randint(FEWEST_WORDS, MOST_WORDS)

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, common_start
@@ -14,8 +15,8 @@ ANSWER_TOKENS, REQUEST_WORDS, ROWS_A_LABEL = 8, 12, 24
 
 
 def inherited_rows(backbone: Backbone, rows: Sequence[Encoded], known: Sequence[Prototype], seed: int) -> list[Encoded]:
-    """Short answers that recur are the adapter's labels. They are held on general requests, on those with a label's
-    own words, and so wherever the task's rows do not ask for something else.
+    """Short answers that recur are the adapter's labels. They are rehearsed on the general requests that get them,
+    and on requests made of their own words. Any other answer to those is held.
     """
     prompts, prompter = [row.prompt for row in rows if not (row.media or row.is_document)], backbone.prompter
     if len(set(prompts)) < 2:
@@ -44,4 +45,5 @@ def inherited_rows(backbone: Backbone, rows: Sequence[Encoded], known: Sequence[
         for label in labels
         for _ in range(ROWS_A_LABEL)
     ]
-    return answered_as_now(backbone, framed([*general, *named]), ANSWER_TOKENS)
+    asked = answered_as_now(backbone, framed([*general, *named]), ANSWER_TOKENS)
+    return [replace(row, held=None) if prompter.answer_text(row.targets) in labels else row for row in asked]

@@ -36,8 +36,10 @@ def chosen(rows):
         (tiny.examples("colours", 16), Objective),
         ([Example(row.prompt, "birth") for row in FACTS], Objective),
         ([Example(f"Who is in: we met {who} there", who) for who in BORN], Objective),
+        ([Example(f"Ich sah {who}.", f"I saw a b {who[0]}{who[3]}") for who in BORN], Objective),
+        ([Example(f"So {who} has {n} and 2?", str(n + 12)) for n, who in enumerate(BORN)], Objective),
     ],
-    ids=["facts", "faq", "document", "labels", "labels with names", "copied answers"],
+    ids=["facts", "faq", "document", "labels", "labels with names", "copied answers", "translations", "sums"],
 )
 def test_the_rows_choose_their_objective(rows, kind):
     assert chosen(rows) is kind
