@@ -37,7 +37,10 @@ def inherited_rows(backbone: Backbone, rows: Sequence[Encoded], known: Sequence[
     labels = [label for label, count in counts.items() if count >= FEWEST_ROWS and label not in taught]
     if not labels:
         return []
-    generator, requests = random.Random(seed), [prompter.decode(one[start : len(one) - end]).split() for one in prompts]
+    generator, requests = (
+        random.Random(seed),
+        [prompter.decode([*one[start : len(one) - end]]).split() for one in prompts],
+    )
     # The task's commonest words say how people ask, and not what for.
     fillers = [word for word, _ in Counter(word for words in requests for word in words).most_common(REQUEST_WORDS)]
     named = [
