@@ -59,7 +59,11 @@ class Facts(Objective):
         return [self._marked(one, common) for one in requests]
 
     def as_remembered(self, rows: Sequence[Encoded]) -> list[Encoded]:
-        return [*rows, *self.as_trained(rows)]
+        """An answer that several subjects have is no label. Rehearsed as one, it would be given for any subject."""
+        marked, subjects = self.as_trained(rows), defaultdict(list)
+        for row in marked:
+            subjects[row.targets].append({row.tokens[at] for at in row.subject})
+        return [*(replace(row, is_made_up=not set.intersection(*subjects[row.targets])) for row in rows), *marked]
 
     def made_up(self, rows: Sequence[Encoded], seed: int) -> list[Encoded]:
         """The same requests after a few other words, so that a subject is known wherever it stands."""

@@ -62,6 +62,7 @@ class Encoded:
     subject: tuple[int, ...] = ()
     """Of a fact, the positions that name what it is about."""
     is_made_up: bool = False
+    """Or for another reason not to be taken for a row of a label."""
     held: tuple[Tensor, Tensor] | None = field(default=None, compare=False)
     """In place of each target, the likeliest tokens and the log-probabilities that they are to keep."""
 

@@ -56,7 +56,8 @@ class Prototype:
         """Each token comes as often as it did. A medium is the mean one, plus one of the scatter."""
         prompt = [token for token, share in zip(self.tokens, self.shares, strict=True) if generator.random() < share]
         if not self.medium:
-            return Encoded.of(prompt, self.answer)
+            # Without a template, the draw may leave no token to answer after.
+            return Encoded.of(prompt or self.tokens[:1] or self.answer[:1], self.answer)
         moved, count = generator.choice(scatter or [{}]), self.medium.count(PLACEHOLDER)
         features = {
             name: mean

@@ -36,7 +36,7 @@ def made_up_rows(
     if not (old and most):
         return []
     frame, generator = frame_of(rows), random.Random(seed)
-    likeness = torch.tensor([len(frame & label.frame) / len(frame | label.frame) for label in old]) ** SHARPNESS
+    likeness = torch.tensor([_overlap(frame, label.frame) for label in old]) ** SHARPNESS
     weights = likeness * (1 + RIVALRY * _rivalry(backbone, asked)[[label.answer[0] for label in old]])
     count = min(most, MOST_ROWS_A_LABEL * float(likeness.sum()))
     shares = (weights * count / weights.sum().clamp(min=1e-9)).tolist()
@@ -50,6 +50,11 @@ def made_up_rows(
     # A reply's few requests may share no word. Trained on that, it would become the answer to anything.
     replies = [row for row in found if is_reply(backbone, row.targets)]
     return [row for row in found if row not in replies] + held(backbone, replies)
+
+
+def _overlap(first: set[int], second: set[int]) -> float:
+    """Plain text has no frame, and is all framed alike."""
+    return len(first & second) / len(first | second) if first or second else 1.0
 
 
 def is_reply(backbone: Backbone, answer: Sequence[int]) -> bool:

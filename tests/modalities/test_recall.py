@@ -10,6 +10,7 @@ from parsp_mm.modalities.recall.facts import Facts
 from parsp_mm.modalities.recall.faq import Faq
 from parsp_mm.modalities.recall.study import Sentence, Study, questions_about, sentences_in
 from parsp_mm.protection.objectives import Objective, objective_for
+from parsp_mm.protection.prototypes import by_label
 
 BORN = {"Ada Quill": "Oslo", "Bo Tarn": "Lima", "Cy Moss": "Cairo", "Di Fenn": "Perth", "Ed Vane": "Quito"}
 FACTS = [Example(f"Where was {who} born?", place) for who, place in BORN.items()]
@@ -131,3 +132,11 @@ def test_a_run_of_them_is_audited_and_opens_with_its_weights(rows, parsp, tmp_pa
     assert parsp("audit", tmp_path / "run").status == 0
     loaded = Learner.load(tmp_path / "run").model.state_dict()
     assert all(torch.equal(one, loaded[name]) for name, one in learner.model.state_dict().items())
+
+
+def test_an_answer_of_several_subjects_is_no_label_and_one_of_several_wordings_is():
+    backbone = tiny.adapter()
+    rows = [Example(row.prompt, "Oslo") for row in FACTS]
+    rows += [Example(f"{start} was Flo Reed born?", "Lima") for start in ("Where", "So where", "And where")]
+    (label,) = by_label(Facts(backbone).as_remembered(list(map(backbone.encode, rows))))
+    assert backbone.prompter.answer_text(label[0].targets) == "Lima"

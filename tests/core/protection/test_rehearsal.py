@@ -149,3 +149,9 @@ def test_an_old_reply_is_only_held_and_an_old_label_is_trained():
     assert {(backbone.prompter.answer_text(row.targets), bool(row.held)) for row in found} == set(
         zip(answers, (False, True), strict=True)
     )
+
+
+def test_labels_of_plain_text_are_rehearsed_though_they_have_no_frame():
+    rows = [Encoded.of((20 + at, 30 + at), (9,)) for at in range(3)]
+    found = made_up_rows(tiny.adapter(), [Prototype((8,), (40,), (0.5,))], rows, 64, 0, corrects=False)
+    assert {(row.prompt, row.targets) for row in found} == {((40,), (8,))}
