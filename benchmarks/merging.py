@@ -72,8 +72,12 @@ class Study:
         kept = self.score(model, self.scored)
         return {"fp": round(fmean(kept), 1), "kept": kept}
 
-    def taught(self, tasks: Sequence[Task], model: str | Path = "", **settings: Any) -> Learner:
+    def taught(
+        self, tasks: Sequence[Task], model: str | Path = "", anchors: Sequence[Task] = (), **settings: Any
+    ) -> Learner:
         learner = Learner.from_pretrained(model or self.stream.model, **settings)
+        for anchor in anchors:
+            learner.protect(anchor)
         for task in tasks:
             with Session(learner._course, task, "minimal") as session:
                 session.train()
@@ -124,15 +128,19 @@ class Study:
             found[f"{kind}, weights {weight:.2g}"] = self.figures(combined.merge_and_unload())["fp"]
         return {"fp": max(found.values()), **found}
 
-    def from_adapter(self) -> Figures:
+    def from_adapter(self, *anchors: Task) -> Figures:
         """A LoRA on four CLINC intents, by peft alone. Two of the stream's tasks are added to it."""
         own, folder = clinc(1), self.work / "plain-lora"
         if not folder.is_dir():
             self._plain_lora(own).save_pretrained(folder)
-        self.taught(self.tasks[:2], folder).export(out := Path(mkdtemp(dir=self.work, prefix="added-")), lora=True)
+        learner = self.taught(self.tasks[:2], folder, anchors)
+        learner.export(out := Path(mkdtemp(dir=self.work, prefix="added-")), lora=True)
         before, after = (peft.PeftModel.from_pretrained(self.base(), one).merge_and_unload() for one in (folder, out))
         kept, *added = self.score(after, [own, *self.scored[:2]])
         return {"own_before": self.score(before, [own])[0], "own_after": kept, "added": added}
+
+    def from_adapter_with_rows(self) -> Figures:
+        return self.from_adapter(replace(clinc(1), name="its own rows", test=None))
 
     def _plain_lora(self, task: Task) -> Any:
         torch.manual_seed(0)
@@ -150,7 +158,7 @@ class Study:
 
 def main(
     work: Annotated[Path, typer.Option(help="Runs and adapters that are there already are used again.")],
-    contenders: Annotated[list[str] | None, typer.Argument(help="merged, one_run, peft_merges, from_adapter")] = None,
+    contenders: Annotated[list[str] | None, typer.Argument(help="As docs/benchmarks.md names them.")] = None,
     stream: str = "hwu64",
     tasks: int = 12,
     runs: int = 4,

@@ -36,8 +36,8 @@ def test_the_page_is_whole_on_its_own_and_shows_model_output_as_text(page, hosti
 
     assert (requests, complaints) == ([alone.as_uri()], [])
     assert page.locator("h2").all_inner_texts() == [
-        *("Learned and lost", "Scores", "Anchors", "Confidence", "Where each task lives", "Capacity", "Training"),
-        *("Sample predictions", "Settings"),
+        *("Learned and lost", "Scores", "Anchors", "Spill-over", "Confidence", "Where each task lives", "Capacity"),
+        *("Training", "Sample predictions", "Settings"),
     ]
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
     assert page.locator("script").count() == 0
