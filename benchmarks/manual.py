@@ -17,6 +17,7 @@ PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SETTING = ("stream", "model", "split", "tasks")
 RUN = (*SETTING, "contender", "seed")
+UNSHOWN = ("kept", "command", "cpu_seconds", "validation_fp")
 NOT_MEASURED = "Not measured yet.\n"
 CONTENDERS = {
     "parsp": "parsp",
@@ -156,10 +157,11 @@ def merging(rows: Sequence[Row]) -> str:
     first |= {"drift": "Drift", "commit": "Commit"}
 
     def further(row: Row) -> str:
-        others = {key: value for key, value in row.items() if key not in (*first, "kept", "command")}
+        others = {key: value for key, value in row.items() if key not in (*first, *UNSHOWN) and value is not None}
         others |= {"conflicts": len(row["conflicts"])} if "conflicts" in row else {}
         return "; ".join(f"{key.replace('_', ' ')}: {_cell(value)}" for key, value in others.items())
 
+    rows = sorted(rows, key=lambda row: row["stream"])
     lines = [{name: row.get(key) for key, name in first.items()} | {"Also": further(row)} for row in rows]
     return _paragraphs(table(lines, 3), _commands(row["command"] for row in rows))
 

@@ -62,7 +62,7 @@ def test_a_merge_is_shown_with_its_further_figures_and_its_command(manual, tmp_p
     usual = {"stream": "hwu64", "tasks": 12, "runs": 4, "command": "merge them", "commit": "abc"}
     rows = [usual | {"contender": "merged", "fp": 80.0, "kept": [80.0], "conflicts": ["a and b"], "cpu_seconds": 9}]
     lines = manual.blocks(store(tmp_path, merging=rows))["merging"].splitlines()
-    assert lines[2] == "| hwu64 | 12 | 4 | merged | 80.0 | abc | conflicts: 1; cpu seconds: 9 |"
+    assert lines[2] == "| hwu64 | 12 | 4 | merged | 80.0 | abc | conflicts: 1 |"
     assert "merge them" in lines
 
 
