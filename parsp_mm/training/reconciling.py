@@ -25,7 +25,7 @@ from parsp_mm.scratch import Scratch
 from parsp_mm.training.course import Course
 from parsp_mm.training.loop import TaskTrainer, Training
 
-ROWS_A_LABEL, ROWS_A_STEP, LEAST_STEPS = 40, 32, 48
+ROWS_A_LABEL, ROWS_A_STEP, LEAST_STEPS = 80, 32, 96
 UNBOUNDED = 1e9
 # Of each label's rows. They are not trained on, since even rows that contradict each other can be learned by heart.
 ROWS_ASKED = 8
