@@ -63,7 +63,8 @@ class Facts(Objective):
         marked, subjects = self.as_trained(rows), defaultdict(list)
         for row in marked:
             subjects[row.targets].append({row.tokens[at] for at in row.subject})
-        return [*(replace(row, is_made_up=not set.intersection(*subjects[row.targets])) for row in rows), *marked]
+        shared = {targets: set.intersection(*own) for targets, own in subjects.items()}
+        return [*(replace(row, is_made_up=not shared[row.targets]) for row in rows), *marked]
 
     def made_up(self, rows: Sequence[Encoded], seed: int) -> list[Encoded]:
         """The same requests after a few other words, so that a subject is known wherever it stands."""

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 
 import regex
 
@@ -14,7 +13,7 @@ from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.rehearsal import is_reply
 from parsp_mm.registry import objectives
 
-from .study import FILLERS, FIRST_TOKENS, KEPT_WORDS, OPENINGS, WORD
+from .study import FILLERS, KEPT_WORDS, OPENINGS, WORD, as_made_up
 
 REWORDINGS, ADDED = 4, 2
 NAME = regex.compile(r"(?<=[\p{Ll}I] )\p{Lu}\w+(?: \p{Lu}\w+)*")
@@ -49,9 +48,7 @@ class Faq(Objective):
                 for word in added:
                     words.insert(generator.randint(0, len(words)), word)
                 row = reader.reworded(one, " ".join(words) + "?").row
-                found.append(
-                    replace(row.up_to(min(FIRST_TOKENS, len(row.targets))) if number else row, is_made_up=True)
-                )
+                found.append(as_made_up(row, is_whole=number == 0))
         return found
 
     def openings(self, rows: Sequence[Encoded]) -> list[str]:

@@ -66,8 +66,7 @@ class Study(Objective):
         for sentence, turn in product(sentences, rounds_for(sentences)):
             examples = questions_about(sentence, turn)[numbers.start : numbers.stop]
             for number, (_, row) in enumerate(fitting(self.backbone, examples), start=numbers.start):
-                cut = row if number < WHOLE_ANSWERS else row.up_to(min(FIRST_TOKENS, len(row.targets)))
-                yield replace(cut, is_made_up=True)
+                yield as_made_up(row, is_whole=number < WHOLE_ANSWERS)
 
     def _sentences(self, rows: Sequence[Encoded]) -> Iterator[Sentence]:
         documents: list[list[int]] = []
@@ -78,6 +77,10 @@ class Study(Objective):
                 documents.append(list(row.tokens))
         for tokens in documents:
             yield from sentences_in(self.backbone.prompter.tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def as_made_up(row: Encoded, *, is_whole: bool) -> Encoded:
+    return replace(row if is_whole else row.up_to(min(FIRST_TOKENS, len(row.targets))), is_made_up=True)
 
 
 def sentences_in(document: str) -> Iterator[Sentence]:

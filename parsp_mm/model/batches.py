@@ -185,6 +185,12 @@ def common_start(sequences: Iterable[Sequence[int]]) -> int:
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False))))
 
 
+def common_ends(sequences: Sequence[Sequence[int]]) -> tuple[int, int]:
+    """How many tokens all of them begin with, and how many of the rest they end with."""
+    start = common_start(sequences)
+    return start, common_start(one[start:][::-1] for one in sequences)
+
+
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """From the host to the device, without waiting for the work that is queued there."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Encoded, common_start
+from parsp_mm.model.batches import Encoded, common_ends
 from parsp_mm.model.own_text import continued, packaged_prompts
 from parsp_mm.protection.look_alikes import answered_as_now
 from parsp_mm.protection.prototypes import FEWEST_ROWS, Prototype
@@ -21,8 +21,7 @@ def inherited_rows(backbone: Backbone, rows: Sequence[Encoded], known: Sequence[
     prompts, prompter = [row.prompt for row in rows if not (row.media or row.is_document)], backbone.prompter
     if len(set(prompts)) < 2:
         return []
-    start = common_start(prompts)
-    end = common_start(prompt[start:][::-1] for prompt in prompts)
+    start, end = common_ends(prompts)
     before, after = prompts[0][:start], prompts[0][len(prompts[0]) - end :]
 
     def framed(requests: Sequence[Sequence[str]]) -> list[tuple[int, ...]]:
@@ -37,10 +36,8 @@ def inherited_rows(backbone: Backbone, rows: Sequence[Encoded], known: Sequence[
     labels = [label for label, count in counts.items() if count >= FEWEST_ROWS and label not in taught]
     if not labels:
         return []
-    generator, requests = (
-        random.Random(seed),
-        [prompter.decode([*one[start : len(one) - end]]).split() for one in prompts],
-    )
+    generator = random.Random(seed)
+    requests = [prompter.decode([*one[start : len(one) - end]]).split() for one in prompts]
     # The task's commonest words say how people ask, and not what for.
     fillers = [word for word, _ in Counter(word for words in requests for word in words).most_common(REQUEST_WORDS)]
     named = [

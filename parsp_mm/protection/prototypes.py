@@ -16,7 +16,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 
 from parsp_mm.hashing import digest
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import LONGEST_LABEL, Encoded, Medium, Span, common_start
+from parsp_mm.model.batches import LONGEST_LABEL, Encoded, Medium, Span, common_ends
 
 # What fewer rows have in common would be little else than a row.
 FEWEST_ROWS = 3
@@ -88,8 +88,7 @@ def by_label(rows: Sequence[Encoded]) -> list[list[Encoded]]:
 
 def prototype_of(backbone: Backbone, rows: Sequence[Encoded]) -> Prototype:
     prompts = [_without_medium(row) for row in rows]
-    start = common_start(prompts)
-    end = common_start(prompt[start:][::-1] for prompt in prompts)
+    start, end = common_ends(prompts)
     places = defaultdict(list)
     for middle in (prompt[start : len(prompt) - end] for prompt in prompts):
         for token in set(middle):

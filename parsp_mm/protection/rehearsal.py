@@ -48,8 +48,9 @@ def made_up_rows(
         for _ in range(int(share + generator.random()))
     ]
     # A reply's few requests may share no word. Trained on that, it would become the answer to anything.
-    replies = [row for row in found if is_reply(backbone, row.targets)]
-    return [row for row in found if row not in replies] + held(backbone, replies)
+    replies = {one for one in {row.targets for row in found} if is_reply(backbone, one)}
+    trained = [row for row in found if row.targets not in replies]
+    return trained + held(backbone, [row for row in found if row.targets in replies])
 
 
 def _overlap(first: set[int], second: set[int]) -> float:
