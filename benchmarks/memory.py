@@ -1,6 +1,7 @@
 """Peak memory against the rows' length, and against what `--dry-run` expects."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +13,9 @@ from .random_models import TINY, random_llama, random_task
 
 
 def _taught(rows: int, shared_words: int, own_words: int) -> Figures:
-    Learner(*random_llama(TINY), training={"epochs": 1}).learn(random_task(rows, shared_words, own_words))
+    Learner(*random_llama(TINY), training={"epochs": 1}).learn(
+        replace(random_task(rows, shared_words, own_words), test=None)
+    )
     return {}
 
 

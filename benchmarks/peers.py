@@ -18,21 +18,23 @@ def with_lora(learner: Learner) -> Any:
     return peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 
 
-def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer") -> None:
+def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer", **options: Any) -> None:
     model = with_lora(learner)
-    train_adapter(model, learner, task, trainer)
+    train_adapter(model, learner, task, trainer, **options)
     model.merge_and_unload()
 
 
-def train_adapter(model: Any, learner: Learner, task: Task, trainer: str = "Trainer") -> None:
+def train_adapter(
+    model: Any, learner: Learner, task: Task, trainer: str = "Trainer", batch_size: int = BATCH_SIZE, rate: float = RATE
+) -> None:
     """Our tokens, batch size and schedule; a fused optimiser, batches of like length, and no key-value cache."""
     import transformers
 
     backbone = learner._course.backbone
     settings: Figures = {
         "num_train_epochs": EPOCHS,
-        "per_device_train_batch_size": BATCH_SIZE,
-        "learning_rate": RATE,
+        "per_device_train_batch_size": batch_size,
+        "learning_rate": rate,
         "warmup_steps": 0.1,
         "optim": "adamw_torch_fused",
         "train_sampling_strategy": "group_by_length",

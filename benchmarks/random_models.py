@@ -26,10 +26,12 @@ LLAMA_8B: Figures = {
     "vocab_size": 128256,
 }
 WORDS = [f"w{number}" for number in range(997)]
+LABELS, WORDS_OF_A_LABEL, TEST_ROWS = 14, 8, 100
 
 
 def random_llama(shape: Figures) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerFast]:
-    pieces = Tokenizer(models.WordLevel({word: at for at, word in enumerate(["?", "<s>", "</s>", *WORDS])}, "?"))
+    words = ["?", "<s>", "</s>", *(f"w{number}" for number in range(shape["vocab_size"] - 3))]
+    pieces = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
     pieces.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", pad_token="</s>")
     has_gpu, config = torch.cuda.is_available(), transformers.LlamaConfig(**shape, max_position_embeddings=2**15)
@@ -39,10 +41,14 @@ def random_llama(shape: Figures) -> tuple[transformers.PreTrainedModel, transfor
     return model.eval(), tokenizer
 
 
-def random_task(rows: int, shared_words: int, own_words: int) -> Task:
-    generator = random.Random(0)
+def random_task(rows: int, shared_words: int, own_words: int, answer_words: int = 2, seed: int = 0) -> Task:
+    """It can be learned: half of a prompt's words belong to its label, which its answer begins with."""
+    generator = random.Random(seed)
+    labels = [generator.sample(WORDS, WORDS_OF_A_LABEL) for _ in range(LABELS)]
 
-    def words(count: int) -> str:
-        return " ".join(generator.choices(WORDS, k=count))
+    def example(own: list[str]) -> Example:
+        prompt = [generator.choice(generator.choice([own, WORDS])) for _ in range(own_words)]
+        return Example(" ".join(prompt), " ".join(own[:2] + generator.choices(WORDS, k=answer_words - 2)))
 
-    return Task("random", [Example(words(own_words), words(2)) for _ in range(rows)], instruction=words(shared_words))
+    train, test = ([example(labels[at % LABELS]) for at in range(count)] for count in (rows, TEST_ROWS))
+    return Task(f"random-{seed}", train, test, instruction=" ".join(generator.choices(WORDS, k=shared_words)))

@@ -117,19 +117,16 @@ class Damping:
                 {(row.tokens[at], row.targets) if row.subject else (row, at) for row in rows for at in row.keyed}
             )
         backbone, found = lesson.adapter, {}
-        seen = observe(backbone, inputs, offered, rows, lesson.seed)
         renames = lesson.corrects and not lesson.objective.memorises
         others = misplaced_labels(backbone, rows) if renames else lesson.objective.held(rows)
         beside = answer_inputs(backbone, offered, others, memory.positions, lesson.seed) if others else {}
-        for matrix in list(seen):
-            own = seen.pop(matrix)
+        for matrix, own in observe(backbone, inputs, offered, rows, lesson.seed):
             held = [own.shared * SHARED, own.prompts]
             if others:
-                weight = own.answers.norm() / inputs[matrix].norm() * len(inputs[matrix]) ** 0.5
-                held.append(beside[matrix] * weight * (HELD / len(beside[matrix])) ** 0.5)
-            device = matrix.weight.algebra_device
-            old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held).to(device))
-            felt = [memory.moment(matrix, "gradients"), Moment.of(own.gradients.to(device))]
+                weight = own.answers.norm() / float(inputs[matrix].norm()) * len(inputs[matrix]) ** 0.5
+                held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
+            old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held))
+            felt = [memory.moment(matrix, "gradients"), Moment.of(own.gradients)]
             found[matrix.key] = Directions.find(own.answers, old, felt, min(rank, self.directions), lesson.seed)
         return ranks.gather_layers(found)
 

@@ -65,10 +65,11 @@ class Quantised(Weight):
     def put(self, where: Any, values: Tensor) -> None:
         """Its stored values stay as they are."""
 
-    def add(self, where: Any, change: Tensor) -> None:
-        whole = (self.remainder or Remainder()).whole(self.shape, change.device)
-        whole[where] += change
-        self.remainder = Remainder.of(whole)
+    def total(self, device: torch.device) -> Tensor:
+        return (self.remainder or Remainder()).whole(self.shape, device)
+
+    def set_total(self, total: Tensor) -> None:
+        self.remainder = Remainder.of(total)
 
     def serve(self, module: nn.Module) -> None:
         """For good: without its remainder the model would have learned nothing."""

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from parsp_mm import ranks
 from parsp_mm.model.backbone import Backbone
-from parsp_mm.model.batches import Batch, Encoded
+from parsp_mm.model.batches import Batch, Encoded, sent
 from parsp_mm.model.blocks import Block
 from parsp_mm.model.lens import Norm
+from parsp_mm.model.room import with_room
 
 
 @dataclass
 class Trace:
-    """Activations by module, as [size, width] in fp32 on the CPU, filled in over one or more passes.
+    """Activations by module, as [size, width] in fp32, filled in over one or more passes.
 
     Each is allocated once. Small pieces kept from every pass would pin gigabytes of freed memory between them.
     """
@@ -26,6 +27,8 @@ class Trace:
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     outputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     filled: int = 0
+    is_on_host: bool = True
+    """False: each stays on its device while that has room."""
 
     @torch.no_grad()
     def record(
@@ -40,9 +43,10 @@ class Trace:
 
         def keep(store: dict[nn.Module, Tensor], module: nn.Module, states: Any) -> None:
             tensor = states[0] if isinstance(states, tuple | list) else states
-            tensor = tensor.flatten(0, -2).index_select(0, positions.to(tensor.device))
+            tensor = tensor.flatten(0, -2).index_select(0, sent(positions, tensor.device))
             if module not in store:
-                store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32)
+                place = "cpu" if self.is_on_host else with_room(tensor.device, 4 * self.size * tensor.shape[-1])
+                store[module] = torch.zeros(self.size, tensor.shape[-1], dtype=torch.float32, device=place)
             store[module][span] = tensor
 
         def keep_input(module: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:

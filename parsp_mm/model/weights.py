@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from parsp_mm.model.room import put_aside
+
 
 @cache
 def has_bfloat16() -> bool:
@@ -22,7 +24,7 @@ def shape_of(parameter: Tensor) -> torch.Size:
 
 @dataclass(frozen=True, eq=False)
 class Remainder:
-    """The exact value less the stored one, in fp32 on the CPU, on those rows and columns that have any."""
+    """The exact value less the stored one, in fp32, on those rows and columns that have any."""
 
     values: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     rows: Tensor = field(default_factory=lambda: torch.arange(0))
@@ -33,9 +35,12 @@ class Remainder:
     def of(cls, whole: Tensor) -> Self:
         flat = whole.reshape(len(whole), -1)
         rows, columns = (flat.ne(0).any(dim=axis).nonzero().flatten() for axis in (1, 0))
-        return cls(flat[rows[:, None], columns].cpu(), rows.cpu(), columns.cpu())
+        values = flat if (len(rows), len(columns)) == flat.shape else flat[rows[:, None], columns]
+        return cls(put_aside(values), rows.cpu(), columns.cpu())
 
     def whole(self, shape: torch.Size, device: torch.device | str = "cpu") -> Tensor:
+        if self.values.numel() == shape.numel():
+            return self.values.to(device, copy=True).view(shape)
         whole = torch.zeros(shape, device=device)
         whole.view(len(whole), -1)[self.rows[:, None].to(device), self.columns.to(device)] = self.values.to(device)
         return whole
@@ -84,7 +89,9 @@ class Weight:
     def exact(self, device: torch.device | str = "cpu") -> Tensor:
         """A copy in fp32."""
         values = self.values.to(device, torch.float32, copy=True)
-        return values if self.remainder is None else values + self.remainder.whole(self.shape, device)
+        return (
+            values.add_(self.remainder.whole(self.shape, device)) if self.remainder and self.has_remainder else values
+        )
 
     def put(self, where: Any, values: Tensor) -> None:
         self.values[where] = values.to(self.parameter.device, self.parameter.dtype)
@@ -93,10 +100,19 @@ class Weight:
         """The change is on the weight's device."""
         if self.remainder is None:
             return self.put(where, self.values[where].float() + change)
-        exact = self.exact(change.device)
-        exact[where] += change
-        self.put(where, exact[where])
-        self.remainder = Remainder.of(exact - self.values.to(exact))
+        total = self.total(change.device)
+        total[where] += change
+        self.set_total(total)
+
+    def total(self, device: torch.device) -> Tensor:
+        """A copy of what changes are added to."""
+        return self.exact(device)
+
+    def set_total(self, total: Tensor) -> None:
+        """It is used up."""
+        self.put(..., total)
+        if self.remainder is not None:
+            self.remainder = Remainder.of(total.sub_(self.values))
 
     def hook(self) -> Callable[..., Tensor]:
         """For the weight's linear layer. It is a function, so that a copy of the model does not copy the weight."""

@@ -34,7 +34,7 @@ class Directions:
     @classmethod
     def find(cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int) -> Self:
         """Where the new inputs are strongest against the old ones: generalised eigenvectors."""
-        width, new = new.shape[1], new.to(old.tiles.device)
+        width = new.shape[1]
         root = old.root(RIDGE * float(new.square().sum()) / width).float()
         whitened = torch.linalg.solve_triangular(root, tiled(new.T), upper=False).flatten(0, 1)[:width]
         with seeded(seed, new.device):
@@ -100,7 +100,7 @@ class DampedLayer(ConstrainedLayer):
 
     def delta(self) -> Delta:
         left = (self.written.detach().cpu() * self._scales).half().float()
-        return Delta(left=left, values=self._rounded)
+        return Delta(left=left, values=self._rounded, is_rounded_once=True)
 
 
 class DampedUpdate(ConstrainedUpdate):

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from parsp_mm.errors import ParspError, require
 from parsp_mm.model.blocks import Slice
+from parsp_mm.model.room import put_aside
 from parsp_mm.model.weights import Weight
 
 # So many stay in a CPU's cache while terms are added to them.
 CACHED_ENTRIES = 2**18
+ENTRIES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,8 @@ class Delta:
     """If given, the change is `left @ values`."""
     basis: Tensor | None = None
     """The protected directions, over the columns that the change covers."""
+    is_rounded_once: bool = False
+    """Whether the factors' terms are summed before they are rounded, wherever that can be done exactly."""
 
     @classmethod
     def on_slice(cls, part: Slice, values: Tensor, basis: Tensor | None = None) -> "Delta":
@@ -46,10 +50,17 @@ class Delta:
         values = self.values.to(device)
         if self.left is None:
             return values
+        total = values.new_empty(len(self.left), values.shape[1])
+        if self.is_rounded_once and _has_exact_sums(self.left, self.values):
+            # Apple's GPUs have no fp64.
+            place = "cpu" if total.is_mps else device
+            right, rows = values.to(place).double(), max(1, ENTRIES_AT_ONCE // values.shape[1])
+            for part, left in zip(total.split(rows), self.left.to(place).double().split(rows), strict=True):
+                part.copy_((left @ right).float())
+            return total
         # Term by term: a matrix product rounds differently from one machine to the next.
-        total = values.new_zeros(len(self.left), values.shape[1])
         rows = max(1, CACHED_ENTRIES // values.shape[1] if total.is_cpu else len(total))
-        for part, left in zip(total.split(rows), self.left.to(device).split(rows), strict=True):
+        for part, left in zip(total.zero_().split(rows), self.left.to(device).split(rows), strict=True):
             for column, row in zip(left.T, values, strict=True):
                 part.add_(torch.outer(column, row))
         return total
@@ -65,6 +76,12 @@ class Delta:
         return float(((left.T @ left) * (values @ values.T)).sum().abs().sqrt())
 
 
+def _has_exact_sums(left: Tensor, values: Tensor) -> bool:
+    """Products of fp16 numbers are multiples of 2^-48, so fp64 adds them exactly, in any order, up to 2^5."""
+    is_half = all(torch.equal(one.half().float(), one) for one in (left, values))
+    return is_half and float(left.double().abs().sum(dim=1).max()) * float(values.abs().max()) < 2**5
+
+
 def scaled(deltas: Mapping[str, Delta], share: float) -> dict[str, Delta]:
     return {key: delta if share == 1 else replace(delta, values=delta.values * share) for key, delta in deltas.items()}
 
@@ -76,7 +93,9 @@ def spread(part: Tensor, index: Tensor | None, size: int) -> Tensor:
 
 def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
     parts = {f"{key}/{part.name}": getattr(delta, part.name) for key, delta in deltas.items() for part in fields(Delta)}
-    return {name: _shortest(tensor) for name, tensor in parts.items() if tensor is not None}
+    return {
+        name: _shortest(torch.as_tensor(part)) for name, part in parts.items() if part is not None and part is not False
+    }
 
 
 def _shortest(tensor: Tensor) -> Tensor:
@@ -84,10 +103,10 @@ def _shortest(tensor: Tensor) -> Tensor:
 
 
 def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Delta]:
-    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, tensor in tensors.items():
         key, _, part = name.rpartition("/")
-        parts[key][part] = tensor.float() if tensor.is_floating_point() else tensor
+        parts[key][part] = tensor.float() if tensor.is_floating_point() else tensor if tensor.dim() else bool(tensor)
     try:
         return {key: Delta(**found) for key, found in parts.items()}
     except TypeError as error:
@@ -127,7 +146,7 @@ def lost_to_rounding(weights: Mapping[str, Weight], deltas: Mapping[str, Delta])
 @contextmanager
 def reverting(weights: Mapping[str, Weight], deltas: Mapping[str, Delta], *, keep: bool) -> Iterator[None]:
     """Put the old bits back where the deltas go, if the block fails or `keep` is off."""
-    before = {key: weights[key].values[delta.where].to("cpu", copy=True) for key, delta in deltas.items()}
+    before = {key: put_aside(weights[key].values[delta.where], copy=True) for key, delta in deltas.items()}
     remainders, finished = {key: weights[key].remainder for key in deltas}, False
     try:
         yield

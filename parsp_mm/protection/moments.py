@@ -83,10 +83,9 @@ class Moments(Memory):
         matrices, some = self.matrices(backbone), sample(rows, self.rows * samples, seed)
         inputs = answer_inputs(backbone, matrices, some, self.positions and self.positions * samples, seed)
         passes = PASSES_OVER_MEDIA if any(row.media for row in some) else samples
-        seen = observe(backbone, inputs, matrices, some, seed, passes)
         tensors: dict[str, Tensor] = {}
-        for matrix in list(seen):
-            tensors |= self._added(matrix, seen.pop(matrix), seed)
+        for matrix, activity in observe(backbone, inputs, matrices, some, seed, passes):
+            tensors |= self._added(matrix, activity, seed)
         labels = by_label(rows) if self.keeps_labels and not self.is_general else []
         learned = [prototype_of(backbone, sample(own, self.rows, seed)) for own in labels if self.rows >= FEWEST_ROWS]
         return self._with_shares(tensors).with_prototypes([*self.prototypes, *learned])
@@ -97,11 +96,11 @@ class Moments(Memory):
         sides: dict[Part, Tensor] = {"inputs": inputs, "gradients": gradients}
         parts: dict[str, Tensor] = {}
         for part, vectors in sides.items():
-            total = self.moment(matrix, part) + Moment.of(vectors.to(matrix.weight.algebra_device))
+            total = self.moment(matrix, part) + Moment.of(vectors)
             parts[part], parts[f"{part}_unit"] = total.packed()
         generator = torch.Generator().manual_seed(derive_seed(seed, matrix.key))
-        sketch = activity.answers.T @ torch.randn(len(activity.answers), SKETCHES, generator=generator).sign()
-        sketch = (sketch / math.sqrt(SKETCHES * matrix.rows)).bfloat16()[:, None]
+        signs = torch.randn(len(activity.answers), SKETCHES, generator=generator).sign().to(inputs.device)
+        sketch = (activity.answers.T @ signs / math.sqrt(SKETCHES * matrix.rows)).bfloat16()[:, None].cpu()
         earlier = self.tensors.get(f"{matrix.key}.sketch", sketch[:, :0])
         parts["sketch"] = torch.cat([earlier, sketch.to(earlier)], dim=1)
         return {f"{matrix.key}.{name}": tensor for name, tensor in parts.items()}

@@ -17,6 +17,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, across_answers, common_start
 from parsp_mm.model.blocks import Matrix
 from parsp_mm.model.losses import target_losses
+from parsp_mm.model.room import put_aside
 from parsp_mm.model.tracing import Trace
 from parsp_mm.protection.updates import freeze
 
@@ -56,7 +57,7 @@ def answer_inputs(
     wanted: list[list[int]] = [[] for _ in rows]
     for index, at in random.Random(seed).sample(places, min(len(places), positions or len(places))):
         wanted[index].append(at)
-    own, found = ranks.share_of_layers(matrices), Trace(sum(map(len, wanted)))
+    own, found = ranks.share_of_layers(matrices), Trace(sum(map(len, wanted)), is_on_host=False)
     passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
     for group in progress(passes, "observing"):
         with backbone.batch([rows[index] for index in group]) as batch:
@@ -71,23 +72,25 @@ def observe(
     rows: Sequence[Encoded],
     seed: int,
     passes: int = 1,
-) -> dict[Matrix, Activity]:
-    """Weigh the answers' inputs, and add the prompts', by that many backward passes over a few of the rows."""
+) -> Iterator[tuple[Matrix, Activity]]:
+    """Weigh the answers' inputs, and add the prompts', by that many backward passes over a few of the rows.
+
+    Each matrix's is made when it is asked for, on the device that does its algebra.
+    """
     parts: dict[Matrix, list[list[Tensor]]] = {matrix: [] for matrix in inputs}
     for group in _few(backbone, rows, passes, seed):
         # Sharded ranks must all make the same backward pass, so each probes every matrix.
         for matrix, found in _backward(backbone, matrices, group):
             if matrix in parts:
-                parts[matrix].append([one.float().cpu() for one in found])
-    activities = {}
+                parts[matrix].append([put_aside(one.float()) for one in found])
     for matrix in list(parts):
-        gradients, prompts, shared = (torch.cat(some) for some in zip(*parts.pop(matrix), strict=True))
-        keys, root = inputs[matrix], len(gradients) ** 0.5
+        device, sides = matrix.weight.algebra_device, zip(*parts.pop(matrix), strict=True)
+        gradients, prompts, shared = (torch.cat([one.to(device) for one in some]) for some in sides)
+        keys, root = inputs[matrix].to(device), len(gradients) ** 0.5
         is_finite = all(one.isfinite().all() for one in (keys, gradients, prompts, shared))
         require(is_finite, f"the activations at '{matrix.key}' are not finite; lower the learning rate")
         answers = keys * (gradients.norm() / root / len(keys) ** 0.5)
-        activities[matrix] = Activity(answers, prompts / root, shared / root, normalize(gradients, dim=1) / root)
-    return activities
+        yield matrix, Activity(answers, prompts / root, shared / root, normalize(gradients, dim=1) / root)
 
 
 def _few(backbone: Backbone, rows: Sequence[Encoded], passes: int, seed: int) -> list[list[Encoded]]:

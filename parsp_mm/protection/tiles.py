@@ -46,7 +46,7 @@ class Moment:
     def unpacked(cls, packed: Tensor, scale: Tensor, device: torch.device) -> Self:
         side = math.isqrt(2 * packed.shape[1])
         root = torch.zeros(len(packed), side, side, dtype=torch.float64, device=device)
-        root.masked_scatter_(_lower(side, device), packed.to(root) * float(scale))
+        root.masked_scatter_(_lower(side, device), packed.to(device).double() * float(scale))
         return cls(root @ root.mT)
 
     def packed(self) -> tuple[Tensor, Tensor]:

@@ -66,10 +66,9 @@ def converted(backbone: Backbone, old: Mapping[str, Tensor]) -> dict[str, Tensor
     matrices, rows = list(blocks), [row for _, row in fitting(backbone, packaged_prompts("general"))]
     tensors: dict[str, Tensor] = {}
     with backbone.exactly():
-        seen = observe(backbone, answer_inputs(backbone, matrices, rows, None, 0), matrices, rows, 0)
-    for matrix, activity in seen.items():
-        parts = _converted(blocks[matrix], old, float(activity.answers.square().sum()))
-        tensors |= {f"{matrix.key}.{name}": tensor for name, tensor in parts.items()}
+        for matrix, activity in observe(backbone, answer_inputs(backbone, matrices, rows, None, 0), matrices, rows, 0):
+            parts = _converted(blocks[matrix], old, float(activity.answers.square().sum()))
+            tensors |= {f"{matrix.key}.{name}": tensor for name, tensor in parts.items()}
     return ranks.gather_layers(tensors)
 
 

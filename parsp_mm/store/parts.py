@@ -10,7 +10,7 @@ from parsp_mm.hashing import digest
 from parsp_mm.store.first_moments import is_first_form
 from parsp_mm.store.folder import PARTS, RunFolder
 from parsp_mm.store.moving import follow_move
-from parsp_mm.store.record import Entry, Record, memory_file
+from parsp_mm.store.record import SUMMED, Entry, Record, memory_file
 
 
 def _stored_name(name: str, version: str) -> str:
@@ -20,7 +20,8 @@ def _stored_name(name: str, version: str) -> str:
 
 def keep_part(run: RunFolder, part: RunFolder) -> str:
     """Returns the file of its record."""
-    files = {name: part.version(name) for name in sorted(part.names_in("")) if part.can_read(name)}
+    names = sorted(set(part.names_in("")) - set(part.names_in(SUMMED)))
+    files = {name: part.version(name) for name in names if part.can_read(name)}
     for name, version in files.items():
         run.borrow(_stored_name(name, version), part, name)
     stored = replace(part.record, files=files).to_dict()

@@ -20,6 +20,7 @@ CHOSEN = ("method", "training", "max_tokens")
 BASE_ANSWERS = "base-answers.safetensors"
 STARTING_ADAPTER = "starting-adapter.safetensors"
 CONFLICTS = "conflicts.jsonl"
+SUMMED = "summed-"
 JOINED_MODEL = "joined-model"
 """The folder, in a run's or its grid's, of a base model that the config made."""
 
@@ -318,6 +319,10 @@ def heads_file(stage: int) -> str:
 
 def memory_file(remembered: int) -> str:
     return f"memory-{remembered:03}.safetensors"
+
+
+def summed_file(stage: int) -> str:
+    return f"{SUMMED}{stage:03}.safetensors"
 
 
 def reservoir_file(stage: int) -> str:

@@ -15,6 +15,7 @@ from parsp_mm.protection.deltas import Delta, from_tensors, merge
 from parsp_mm.registry import split_file_reference
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import JOINED_MODEL, STARTING_ADAPTER, Learned, Setup, heads_file, update_file
+from parsp_mm.store.summed import resume_summed
 
 BASE = "base"
 """In place of a task: before any of them."""
@@ -113,7 +114,7 @@ def deltas_to_merge(run: RunFolder, backbone: Backbone, task: Learned, *, verify
 
 
 def apply_updates(run: RunFolder, backbone: Backbone, stage: int) -> None:
-    for task in run.record.tasks[:stage]:
+    for task in run.record.tasks[resume_summed(run, backbone, stage) : stage]:
         merge(backbone.weights, deltas_to_merge(run, backbone, task))
     put_heads(run, backbone, stage)
     require(

@@ -5,7 +5,16 @@ from typing import Any
 from parsp_mm.errors import require
 from parsp_mm.store.first_moments import FIRST_SKETCHES
 from parsp_mm.store.folder import PARTS, RunFolder
-from parsp_mm.store.record import BASE_ANSWERS, CONFLICTS, Entry, Learned, Record, memory_file, reservoir_file
+from parsp_mm.store.record import (
+    BASE_ANSWERS,
+    CONFLICTS,
+    Entry,
+    Learned,
+    Record,
+    memory_file,
+    reservoir_file,
+    summed_file,
+)
 from parsp_mm.store.restoring import stage_after
 
 
@@ -53,7 +62,11 @@ def truncate(run: RunFolder, count: int) -> list[Entry]:
         run.add(reservoir_file(stage), [row for row in run.rows(reservoir) if row["stage"] <= stage])
         run.discard(reservoir)
     for task in reversed(record.tasks[stage:]):
-        for name in [*run.names_in(f"tasks/{task.stage:03}/"), *record.predictions[task.stage].values()]:
+        for name in [
+            *run.names_in(f"tasks/{task.stage:03}/"),
+            *record.predictions[task.stage].values(),
+            summed_file(task.stage),
+        ]:
             run.discard(name)
         for name, before in task.scores_before.items():
             for scores, score in zip(record.scores, before, strict=False):

@@ -93,10 +93,10 @@ def _teach(course: Course, config: Config, out: Path) -> None:
     notice(f"{config.method['name']} on {config.model} ({course.backbone.dtype_name}, {course.backbone.device})")
 
     def commit() -> None:
-        course.run.commit(out)
+        course.commit(out)
         course.workspace.work.clear()
 
-    course.run.commit(out)
+    course.commit(out)
     for anchor in config.anchors:
         if not course.record.has_entry(anchor.name):
             course.protect(anchor)
@@ -122,7 +122,7 @@ def changing(folder: Path, model: str | None, device: str, trust_code: bool) -> 
         course.workspace = _inside(folder, course.workspace)
         try:
             yield course
-            course.run.commit(folder)
+            course.commit(folder)
         except Exception:
             course.workspace.work.clear()
             raise

@@ -55,6 +55,7 @@ from parsp_mm.store.record import (
 )
 from parsp_mm.store.restoring import apply_updates, limit_rows, load_base, make_ready, require_consent, stage_after
 from parsp_mm.store.starting_adapter import as_deltas
+from parsp_mm.store.summed import keep_summed
 from parsp_mm.store.undoing import steps_before, truncate
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.general import OWN_ANCHOR, General
@@ -261,6 +262,11 @@ class Course:
         setup.training, setup.max_tokens = asdict(settings), max_tokens or setup.max_tokens
         self.method, setup.method = changed, setup.method | changed.to_dict()
         limit_rows(self.backbone, setup.max_tokens)
+
+    def commit(self, path: Path) -> None:
+        if not (self.is_training or ranks.is_sharded()):
+            keep_summed(self.run, self.backbone)
+        self.run.commit(path)
 
     def load_base(self) -> Backbone:
         backbone = load_base(self.run, None, str(self.backbone.device), trust_code=True)

@@ -225,7 +225,7 @@ class Learner:
     def save(self, folder: str | Path) -> None:
         """Store the run with its report: in a new folder, or in the one it was loaded from or last saved to."""
         with locked(Path(folder)):
-            self._course.run.commit(Path(folder))
+            self._course.commit(Path(folder))
             # A bare image with only torch and transformers can still train and store a run.
             if find_spec("matplotlib"):
                 from parsp_mm.report.pages import write_run_report

@@ -71,7 +71,7 @@ class Training:
     """Of the loss that teaches some heads where in the picture to look, for an answer that names a box."""
     encoders: list[str] = field(default_factory=list)
     """Paths of towers and projectors, or of parts of them, that learn too; or `all`."""
-    undo_depth: int = 2
+    undo_depth: int = 1
     """For how many of the last steps the memory is kept as it was before them."""
     drift_budget: float | None = None
     """A task's update is scaled down until the run's drift is within it."""

@@ -42,7 +42,7 @@ def test_the_benchmark_for_a_gpu_runs_on_a_tiny_shape(monkeypatch, request):
     from benchmarks import gpu, random_models
 
     for with_peft in (False, True):
-        assert gpu.one_task(random_models.TINY, 2, with_peft)["seconds"] > 0
+        assert gpu.one_task(random_models.TINY, random_models.random_task(2, 4, 4), 8 * with_peft)["seconds"] > 0
 
 
 @pytest.mark.parametrize("with_peft", [False, True])
