@@ -7,12 +7,14 @@ from functools import partial
 
 from parsp_mm.errors import ParspError, require, unknown
 
-from . import gpu, ladder, life, memory, parts, scale, shipping, whole_task
+from . import gpu, ladder, life, long_runs, memory, parts, scale, shipping, whole_task
 from .harness import Results, show
 
 BENCHMARKS: dict[str, Callable[..., Results]] = {
     "task": whole_task.with_shared_prefix,
     "task-no-prefix": whole_task.without_shared_prefix,
+    "task-long-answers": whole_task.long_answers,
+    "task-pictures": whole_task.pictures,
     "matmul": whole_task.matmul_share,
     "ladder": ladder.rung,
     "ladder-nf4": partial(ladder.rung, quantization="nf4"),
@@ -28,6 +30,8 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "tasks": scale.more_tasks,
     "long-rows": memory.long_rows,
     "estimates": memory.estimates,
+    "run-size": long_runs.folder_size,
+    "opening": long_runs.opening,
     "corrections": life.corrections,
     "corrections-lora": partial(life.corrections, method="lora"),
     "gpu": gpu.task_at_8b,

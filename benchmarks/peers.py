@@ -1,9 +1,13 @@
 """LoRA as users train it today: peft, under transformers' `Trainer` or TRL's `SFTTrainer`."""
 
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from parsp_mm import Learner, Task
+import torch
+from PIL import Image
+
+from parsp_mm import Example, Learner, Task
 from parsp_mm.model.evaluation import mean_score, score_rows
 from parsp_mm.scratch import Scratch
 
@@ -13,9 +17,12 @@ EPOCHS, BATCH_SIZE, RATE = 3, 8, 1e-3
 
 
 def with_lora(learner: Learner) -> Any:
+    """On the decoder's linear layers, so that no gradient goes through a tower."""
     import peft
 
-    return peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    own = {matrix.module for matrix in learner._course.backbone.matrices}
+    names = [name for name, module in learner.model.named_modules() if module in own]
+    return peft.get_peft_model(learner.model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=names))
 
 
 def train_with_peft(learner: Learner, task: Task, trainer: str = "Trainer", **options: Any) -> None:
@@ -32,7 +39,7 @@ def train_adapter(
 
     backbone = learner._course.backbone
     settings: Figures = {
-        "num_train_epochs": EPOCHS,
+        "num_train_epochs": task.epochs or EPOCHS,
         "per_device_train_batch_size": batch_size,
         "learning_rate": rate,
         "warmup_steps": 0.1,
@@ -47,9 +54,14 @@ def train_adapter(
         "disable_tqdm": True,
         "dataloader_pin_memory": backbone.device.type == "cuda",
     }
-    rows: Any = learner.encode(task)
+    has_pictures = any(row.image for row in task.rows("train"))
+    rows: Any = task.rows("train") if has_pictures else learner.encode(task)
     with TemporaryDirectory() as folder:
-        if trainer == "SFTTrainer":
+        if has_pictures:
+            settings |= {"train_sampling_strategy": "random", "remove_unused_columns": False}
+            collate = partial(_with_pictures, learner)
+            transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), collate, rows).train()
+        elif trainer == "SFTTrainer":
             import datasets
             from trl.trainer import sft_config, sft_trainer
 
@@ -61,6 +73,21 @@ def train_adapter(
             collator = transformers.DataCollatorForSeq2Seq(learner.processor)
             transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), collator, rows).train()
     model.eval()
+
+
+def _with_pictures(learner: Learner, rows: list[Example]) -> Any:
+    """The processor's own batch, with our targets as its labels."""
+    backbone = learner._course.backbone
+    targets = [backbone.encode(row).targets for row in rows]
+    texts = [
+        backbone.render(row) + backbone.prompter.tokenizer.decode(own) for row, own in zip(rows, targets, strict=True)
+    ]
+    pictures = [[Image.open(str(row.image)).convert("RGB")] for row in rows]
+    batch = learner.processor(text=texts, images=pictures, padding=True, padding_side="right", return_tensors="pt")
+    batch["labels"] = torch.full_like(batch["input_ids"], -100)
+    for at, (own, length) in enumerate(zip(targets, batch["attention_mask"].sum(dim=1), strict=True)):
+        batch["labels"][at, length - len(own) : length] = batch["input_ids"][at, length - len(own) : length]
+    return batch
 
 
 def score(learner: Learner, task: Task) -> float:

@@ -25,6 +25,7 @@ from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.layout import AdapterError, LayerLayout, find_module, linear_weight
 from parsp_mm.model.lens import Lens
 from parsp_mm.model.packing import TokenTree, exact_length, tree_attention
+from parsp_mm.model.past import Past
 from parsp_mm.model.products import large_linears, through_onednn
 from parsp_mm.model.prompts import Prompter, Prompting
 from parsp_mm.model.quantised import Quantised, unquantised
@@ -250,7 +251,7 @@ class Backbone:
     @contextmanager
     def sharing_prompts(self) -> Iterator[None]:
         """Passes without gradients inside the block compute a prompt only once. Only answer positions can be read."""
-        self.shared_tree = TokenTree(self.device, past={})
+        self.shared_tree = TokenTree(self.device, Past())
         try:
             yield
         finally:

@@ -13,6 +13,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, pad
 from parsp_mm.model.classifier_backbone import ClassifierBackbone
 from parsp_mm.model.packing import TokenTree, tree_attention
+from parsp_mm.model.past import Past
 from parsp_mm.model.prompts import Prompter
 
 # A long answer is hardly ever matched to its end, so checking all of it would cost more than it saves.
@@ -143,7 +144,7 @@ def _decode_by_whole_passes(backbone: Backbone, rows: Sequence[Encoded], limit: 
 
 def decode_from_drafts(backbone: Backbone, rows: Sequence[Encoded], limit: int) -> list[Decoded]:
     """Use the true answer as a draft: one pass proves a hit, and a miss goes on from where it left the draft."""
-    tree = backbone.shared_tree or TokenTree(backbone.device, past={})
+    tree = backbone.shared_tree or TokenTree(backbone.device, Past())
     answers = [Decoded() for _ in rows]
     drafts = {index: _draft([], row, (), limit) for index, row in enumerate(rows)}
     with backbone.computing(), tree_attention(backbone.config):

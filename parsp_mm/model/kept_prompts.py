@@ -8,31 +8,16 @@ from torch import Tensor, nn
 
 from parsp_mm.model.batches import Encoded, sent
 from parsp_mm.model.packing import Regrouping, TokenTree
+from parsp_mm.model.past import Chosen, Past
 from parsp_mm.model.regrouping import plan_parts
-
-
-class _Chosen(dict[nn.Module, tuple[Tensor, Tensor]]):
-    """Some tokens of a tree's past. A pass adds nothing to it, so checkpointing can run a layer twice."""
-
-    def __init__(self, past: dict[nn.Module, tuple[Tensor, Tensor]], tokens: Tensor) -> None:
-        super().__init__(past)
-        self._tokens = tokens
-
-    def __getitem__(self, module: nn.Module) -> tuple[Tensor, Tensor]:
-        key, value = super().__getitem__(module)
-        tokens = self._tokens.to(key.device)
-        return key.index_select(2, tokens), value.index_select(2, tokens)
-
-    def __setitem__(self, module: nn.Module, states: tuple[Tensor, Tensor]) -> None:
-        pass
 
 
 class KeptPrompts:
     """All of each prompt but its last token, which predicts the first target."""
 
     def __init__(self, device: torch.device) -> None:
-        self._past: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        self._tree = TokenTree(device, self._past)
+        self.past = Past()
+        self._tree = TokenTree(device, self.past)
         self._paths: dict[tuple[int, ...], Tensor] = {(): torch.zeros(0, dtype=torch.long)}
         self._states: list[Tensor] = []
 
@@ -68,7 +53,7 @@ class KeptPrompts:
             "input_ids": sent(torch.tensor([tokens]), device),
             "position_ids": sent(torch.tensor([[at for own in depths for at in own]]), device),
             "regrouping": Regrouping(
-                plan_parts(paths, firsts, len(seen), device), _Chosen(self._past, sent(seen, device))
+                plan_parts(paths, firsts, len(seen), device), Chosen(self.past, sent(seen, device))
             ),
         }
         return inputs, [path - len(seen) for path in paths]

@@ -114,8 +114,7 @@ class MediaBackbone(Backbone):
         if not self.encoder_blocks:
             return {medium: self.features(medium) for medium in {span.medium for span, _ in spans}}
         new = dict.fromkeys(span.medium for span, at in spans if at[span.places[0]] >= 0)
-        with self.computing():
-            found = {medium: self._run_encoder(medium) for medium in new}
+        found = {medium: self._run_encoder(medium) for medium in new}
         for medium, features in found.items():
             self._positions[medium] = {name: one for name, one in features.items() if name == "positions"}
         return {span.medium: self._positions[span.medium] for span, _ in spans} | found
@@ -297,6 +296,10 @@ class MediaBackbone(Backbone):
         return before, [medium.symbol if token == placeholder else token for token in tokens]
 
     def _run_encoder(self, medium: Medium) -> Features:
+        with self.computing():
+            return self._encoder_outputs(medium)
+
+    def _encoder_outputs(self, medium: Medium) -> Features:
         inputs = self._on_device(self._alone(medium)[1])
         at = self.media[medium.kind].placeholders_in(inputs)
         with self._declared("features_without_decoder"):

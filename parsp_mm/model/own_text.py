@@ -16,6 +16,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import Decoded, decode_plainly
 from parsp_mm.model.packing import TokenTree, tree_attention
+from parsp_mm.model.past import Past
 from parsp_mm.model.templates import ANSWER, Tokens
 from parsp_mm.model.thinking import thinks
 from parsp_mm.model.thoughts import inline
@@ -114,7 +115,7 @@ def _plainly(
 def _through_tree(
     backbone: Backbone, prompts: Sequence[Tokens], limit: int, generator: torch.Generator | None
 ) -> list[list[int]]:
-    tree, rows = TokenTree(backbone.device, past={}), [Encoded.of(prompt, (0,)) for prompt in prompts]
+    tree, rows = TokenTree(backbone.device, Past()), [Encoded.of(prompt, (0,)) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     going = list(range(len(prompts)))
     with backbone.computing(), tree_attention(backbone.config):

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from parsp_mm.model.batches import sent
+from parsp_mm.model.past import Past
 from parsp_mm.model.regrouping import Part, plan_parts
 
 IMPLEMENTATION = "parsp_tree"
@@ -29,7 +30,7 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 @dataclass(frozen=True)
 class Regrouping:
     parts: list[Part]
-    past: dict[nn.Module, tuple[Tensor, Tensor]] | None
+    past: Past | None
     watched: dict[int, tuple[Tensor, Tensor] | None] = field(default_factory=dict)
     """For the layers that are listed before a pass, their scaled queries and their keys after it."""
 
@@ -37,8 +38,8 @@ class Regrouping:
 @dataclass
 class TokenTree:
     device: torch.device
-    past: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
-    """Give a dict to keep keys and values, so that the tree can grow over several passes."""
+    past: Past | None = None
+    """With one, the tree can grow over several passes."""
     _children: dict[tuple[int, int], int] = field(default_factory=dict)
     size: int = 0
 
@@ -80,10 +81,7 @@ def _tree_attention(
     if (layer := getattr(module, "layer_idx", -1)) in regrouping.watched:
         regrouping.watched[layer] = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5), key[0]
     if regrouping.past is not None:
-        if module in regrouping.past:
-            old_key, old_value = regrouping.past[module]
-            key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
-        regrouping.past[module] = key, value
+        key, value = regrouping.past.before(module, key, value)
 
     def attend(part: Part, *states: Tensor) -> Tensor:
         mask = part.visible()

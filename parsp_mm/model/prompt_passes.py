@@ -9,15 +9,23 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.packing import tree_attention
+from parsp_mm.model.room import capacity
 
 MOST_BYTES = 2**32
+# A large GPU gives more. It is a share of all its memory, so that what else runs on it changes no result.
+DEVICE_SHARE = 0.25
 
 
 def kept_bytes(backbone: Backbone, rows: Sequence[Encoded]) -> int:
-    shared = common_start(row.prompt for row in rows)
     heads = [block.unit_width for block in backbone.blocks if block.kind == "attention"]
     width = 2 * sum(heads) * int(backbone.kv_heads) * backbone.dtype.itemsize
-    return width * (shared + sum(len(prompt) - shared for prompt in {row.prompt for row in rows}))
+    return width * _kept_tokens(rows)
+
+
+def _kept_tokens(rows: Sequence[Encoded]) -> int:
+    """At most."""
+    shared = common_start(row.prompt for row in rows)
+    return shared + sum(len(prompt) - shared for prompt in {row.prompt for row in rows})
 
 
 def describing_layer(backbone: Backbone) -> int:
@@ -32,8 +40,9 @@ def keep_prompts(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts 
     # A document has no prompt, and a medium's tokens cannot be divided between passes.
     rows = [row for row in dict.fromkeys(rows) if len(row.prompt) > 1 and row.prompt[-1] >= 0]
     can_keep = rows and not backbone.encoder_blocks and backbone.can_share(max(row.length for row in rows), rows)
-    if not can_keep or kept_bytes(backbone, rows) > MOST_BYTES:
+    if not can_keep or kept_bytes(backbone, rows) > max(MOST_BYTES, capacity(backbone.device) * DEVICE_SHARE):
         return kept
+    kept.past.reserve(_kept_tokens(rows))
     noting = backbone.layouts[describing_layer(backbone)].layer.register_forward_pre_hook(kept.note_states)
     with noting, backbone.computing(), backbone.evaluating(), tree_attention(backbone.config):
         for group in progress(backbone.passes(rows), "reading the prompts"):

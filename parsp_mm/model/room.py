@@ -6,6 +6,11 @@ import torch
 SPARE_SHARE = 0.3
 
 
+def capacity(device: torch.device) -> int:
+    """A GPU's memory in bytes, or else 0."""
+    return int(torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else 0
+
+
 def with_room(device: torch.device, size: int) -> torch.device:
     """The device if it can spare so many bytes, or else the host."""
     if device.type != "cuda":

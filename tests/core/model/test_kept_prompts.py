@@ -78,7 +78,7 @@ def test_a_row_that_outgrows_a_sliding_window_is_computed_whole(targets):
 def test_prompts_that_would_not_fit_are_not_kept(monkeypatch):
     backbone = checked(tiny.adapter())
     rows = tiny.encoded(backbone)
-    held = sum(one.nbytes for pair in keep_prompts(backbone, rows)._past.values() for one in pair)
+    held = sum(one.nbytes for pair in keep_prompts(backbone, rows).past.buffers.values() for one in pair)
     assert held <= prompt_passes.kept_bytes(backbone, rows) < 2 * held
     monkeypatch.setattr(prompt_passes, "MOST_BYTES", held - 1)
     assert not keep_prompts(backbone, rows).holds(rows)
