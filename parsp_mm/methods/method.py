@@ -167,6 +167,10 @@ class Method(ABC):
         """About how many one task trains, for the estimate of memory."""
         return sum(weight.parameter.numel() for weight in backbone.weights.values())
 
+    def changed_weights(self, backbone: Backbone) -> int:
+        """How many a whole run may change, for the same estimate."""
+        return backbone.size
+
     def new_memory(self) -> Memory | None:
         """None: the method remembers nothing of old tasks."""
         return None

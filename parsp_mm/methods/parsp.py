@@ -197,6 +197,11 @@ class Parsp(Method):
             return round(self.directions * self.region_share * widths)
         return round((self.sparsity or SPARSITY) * backbone.size)
 
+    def changed_weights(self, backbone: Backbone) -> int:
+        if not isinstance(memory := self.new_memory(), Moments):
+            return backbone.size
+        return sum(matrix.rows * matrix.columns for matrix in memory.matrices(backbone))
+
     def new_memory(self) -> Memory | None:
         if self._is_damped:
             return Moments(

@@ -16,6 +16,10 @@ MOST_BYTES = 2**32
 DEVICE_SHARE = 0.25
 
 
+def most_bytes(device: torch.device) -> float:
+    return max(MOST_BYTES, capacity(device) * DEVICE_SHARE)
+
+
 def kept_bytes(backbone: Backbone, rows: Sequence[Encoded]) -> int:
     heads = [block.unit_width for block in backbone.blocks if block.kind == "attention"]
     width = 2 * sum(heads) * int(backbone.kv_heads) * backbone.dtype.itemsize
@@ -40,7 +44,7 @@ def keep_prompts(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts 
     # A document has no prompt, and a medium's tokens cannot be divided between passes.
     rows = [row for row in dict.fromkeys(rows) if len(row.prompt) > 1 and row.prompt[-1] >= 0]
     can_keep = rows and not backbone.encoder_blocks and backbone.can_share(max(row.length for row in rows), rows)
-    if not can_keep or kept_bytes(backbone, rows) > max(MOST_BYTES, capacity(backbone.device) * DEVICE_SHARE):
+    if not can_keep or kept_bytes(backbone, rows) > most_bytes(backbone.device):
         return kept
     kept.past.reserve(_kept_tokens(rows))
     noting = backbone.layouts[describing_layer(backbone)].layer.register_forward_pre_hook(kept.note_states)

@@ -10,7 +10,7 @@ from parsp_mm.model.loading import choose_device, choose_dtype
 from parsp_mm.model.losses import LOGITS_AT_ONCE
 from parsp_mm.model.own_text import ANSWER_TOKENS, REQUEST_TOKENS
 from parsp_mm.model.packing import TokenTree
-from parsp_mm.model.prompt_passes import MOST_BYTES, kept_bytes
+from parsp_mm.model.prompt_passes import kept_bytes, most_bytes
 from parsp_mm.protection import drift
 from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.observing import POSITIONS_PER_PASS
@@ -61,7 +61,7 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     prompts = 0
     if method.schedule(Objective(skeleton)).targets_per_step:
         # Its own backward passes are never checkpointed, and it trains on answers beside their prompts' keys.
-        prompts = max(size for rows in tasks for size in (0, kept_bytes(skeleton, rows)) if size <= MOST_BYTES)
+        prompts = max(size for rows in tasks for size in (0, kept_bytes(skeleton, rows)) if size <= most_bytes(device))
         probes = 2 * sum(block.output.rows for block in skeleton.blocks)
         activations = max(activations, needs(POSITIONS_PER_PASS, POSITIONS_PER_PASS, layers * saved + probes))
     sizes = [_sizes(skeleton, [rows[at] for at in group]) for rows in others for group in skeleton.passes(rows)]
@@ -74,12 +74,18 @@ def estimate_memory(config: Config, skeleton: Backbone, workspace: Workspace) ->
     # The new memory is built beside the old one.
     passes, subspaces = max(needs(*one, saved + cached) for one in sizes), 2 * stored + traced
     weights = _weights(skeleton, size, is_quantised=bool(config.quantization))
-    on_device, on_host = weights + max(copies + prompts + activations, passes), LIBRARIES + HEAP_SLACK * subspaces
+    # What rounding would lose is kept in fp32, with a copy to compute with.
+    changed = method.changed_weights(skeleton) if size < FLOAT or config.quantization else 0
+    weights += changed * size
+    # The checks at the start read through the head in fp32.
+    head = FLOAT * skeleton.head_module.weight.numel() * (size < FLOAT)
+    on_device = weights + max(copies + prompts + activations, passes, head)
+    on_host = LIBRARIES + HEAP_SLACK * subspaces + changed * FLOAT
     total = on_device + on_host
     if device.type == "cpu":
         # Training never overlaps with remembering.
         training = copies + stored + prompts + HEAP_SLACK * activations
-        total = LIBRARIES + weights + max(training, HEAP_SLACK * (passes + subspaces))
+        total = LIBRARIES + weights + changed * FLOAT + max(training, HEAP_SLACK * (passes + subspaces), head)
     amounts = (weights, copies + prompts + activations, passes, subspaces, on_device, on_host, total)
     return [round(amount / 2**30, 2) for amount in amounts]
 

@@ -1,9 +1,12 @@
+from dataclasses import replace
+from fractions import Fraction
+
 import pytest
 import torch
 
 import tiny
 from parsp_mm import Example, Learner, Task
-from parsp_mm.protection.deltas import Delta, merged
+from parsp_mm.protection.deltas import Delta, from_tensors, merged, to_tensors
 from parsp_mm.protection.layers import NullSpaceLayer
 from parsp_mm.protection.promises import merge_and_measure
 from parsp_mm.protection.region import random_region, region_slices
@@ -111,3 +114,26 @@ def test_a_factored_delta_has_the_bits_of_its_terms_added_in_order(monkeypatch):
     left, values = torch.randn(7, 9, generator=generator), torch.randn(9, 5, generator=generator)
     expected = sum(left.numpy()[:, [term]] * values.numpy()[[term]] for term in range(9))
     assert Delta(left=left, values=values).dense().tolist() == expected.tolist()
+
+
+def test_factors_in_16_bits_are_summed_exactly_and_rounded_once(monkeypatch):
+    monkeypatch.setattr("parsp_mm.protection.deltas.ENTRIES_AT_ONCE", 15)
+    generator = torch.Generator().manual_seed(0)
+    left, values = ((torch.randn(shape, generator=generator) / 9).half().float() for shape in [(7, 40), (40, 5)])
+    exact = [
+        [
+            float(sum(Fraction(a) * Fraction(b) for a, b in zip(row, column, strict=True)))
+            for column in values.T.tolist()
+        ]
+        for row in left.tolist()
+    ]
+    (stored,) = from_tensors(to_tensors({"key": Delta(left=left, values=values, is_rounded_once=True)})).values()
+    assert stored.dense().tolist() == torch.tensor(exact).tolist() != Delta(left=left, values=values).dense().tolist()
+
+
+@pytest.mark.parametrize("factor", [1024, 0.3])
+def test_factors_whose_sums_would_not_be_exact_are_added_in_order(factor):
+    generator = torch.Generator().manual_seed(0)
+    left, values = ((torch.randn(shape, generator=generator) / 9).half().float() for shape in [(7, 40), (40, 5)])
+    plain = Delta(left=left * factor, values=values)
+    assert replace(plain, is_rounded_once=True).dense().tolist() == plain.dense().tolist()

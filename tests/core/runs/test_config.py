@@ -172,3 +172,13 @@ def test_a_dry_run_counts_the_backward_pass_that_the_damped_projection_observes(
     done = parsp("run", config, *options, "--set", "grid.methods=[lora, parsp]")
     without, damped = (float(line.split()[2]) for line in done.out.splitlines() if "seed0" in line)
     assert without < 3 * POSITIONS_PER_PASS * 3 * 16384 * 4 / 2**30 < damped
+
+
+def test_a_dry_run_counts_what_a_bf16_model_keeps_in_fp32(config, shape, monkeypatch):
+    monkeypatch.chdir(config.parent)
+
+    def on_host(dtype):
+        table = dry_run(plan_runs(str(config), [f"model={shape}", "method=lora", f"dtype={dtype}"]), None)
+        return table.rows[0][table.columns.index("on the host")]
+
+    assert on_host("bfloat16") - on_host("float32") == pytest.approx(3 * 3 * 2048 * 16384 * 4 / 2**30, abs=0.03)
