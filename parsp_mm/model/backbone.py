@@ -162,13 +162,15 @@ class Backbone:
     def batch(self, rows: Sequence[Encoded], *, plain: bool = False) -> Iterator[Batch]:
         """The model's inputs for these rows. Run the forward and the backward pass inside."""
         if not plain and self.can_share(max(row.length for row in rows), rows):
-            if self.kept_prompts and self.kept_prompts.holds(rows):
-                inputs, places = self.kept_prompts.answers(rows)
+            if kept := (self.kept_prompts if self.kept_prompts and self.kept_prompts.holds(rows) else None):
+                inputs, places = kept.answers(rows)
             else:
                 tree, fresh = self.shared_tree or TokenTree(self.device), [r.length - r.predicting[0] for r in rows]
                 inputs, places = tree.grow([row.inputs for row in rows], fresh)
             batch = Batch(rows, self.embed(inputs, rows, places), places)
-            with self.computing(), tree_attention(self.config):
+            with self.computing(), tree_attention(self.config), ExitStack() as undo:
+                if kept:
+                    kept.skip_frozen_layers(rows, undo)
                 yield batch
         else:
             batch = padded_batch(rows, self.prompter.filler, self.device)

@@ -1,12 +1,14 @@
 """Keep the keys and values of rows' prompts, so that a later pass computes only their answers."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parsp_mm.model.batches import Encoded, sent
+from parsp_mm.model.blocks import override_forward
 from parsp_mm.model.packing import Regrouping, TokenTree
 from parsp_mm.model.past import Chosen, Past
 from parsp_mm.model.regrouping import plan_parts
@@ -20,6 +22,9 @@ class KeptPrompts:
         self._tree = TokenTree(device, self.past)
         self._paths: dict[tuple[int, ...], Tensor] = {(): torch.zeros(0, dtype=torch.long)}
         self._states: list[Tensor] = []
+        self.frozen_layers: Sequence[nn.Module] = ()
+        self.frozen_states: dict[Encoded, Tensor] = {}
+        """What those layers make of each row's answer."""
 
     def holds(self, rows: Sequence[Encoded]) -> bool:
         return all(row.prompt[:-1] in self._paths for row in rows)
@@ -39,6 +44,13 @@ class KeptPrompts:
         """What entered that layer: [positions, width] for each row."""
         states = torch.cat(self._states)
         return {row: states[self._paths[row.prompt[:-1]]] for row in rows}
+
+    def skip_frozen_layers(self, rows: Sequence[Encoded], undo: ExitStack) -> None:
+        """In a pass over these rows' answers."""
+        if self.frozen_layers and all(row in self.frozen_states for row in rows):
+            states = torch.cat([self.frozen_states[row] for row in rows])[None]
+            for layer in self.frozen_layers:
+                override_forward(undo, layer, lambda *_, **__: states)
 
     def answers(self, rows: Sequence[Encoded]) -> tuple[dict[str, Any], list[Tensor]]:
         """As `TokenTree.grow`, for a pass over the rest of these rows."""

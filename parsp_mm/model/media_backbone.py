@@ -29,14 +29,11 @@ from parsp_mm.model.fingerprints import fingerprint
 from parsp_mm.model.layout import AdapterError
 from parsp_mm.model.media_adapter import Features, Part
 from parsp_mm.model.prompts import MediaPrompter, Prompter
+from parsp_mm.model.tracing import Reached
 
 # Raise it when a file would be decoded to other values, or an entry is laid out differently.
 FEATURES_VERSION = 1
 FOR_DECODER = "for_decoder"
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the decoder."""
 
 
 class MediaBackbone(Backbone):
@@ -309,7 +306,7 @@ class MediaBackbone(Backbone):
 
         def stop(_: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
             given.update(named)
-            raise _Reached
+            raise Reached
 
         modes = {module: module.training for module in self.model.modules()}
         try:
@@ -317,7 +314,7 @@ class MediaBackbone(Backbone):
             with (
                 self.decoder_module.register_forward_pre_hook(stop, with_kwargs=True),
                 self.mixing_types() if self.encoder_blocks else torch.autocast(self.device.type, enabled=False),
-                suppress(_Reached),
+                suppress(Reached),
             ):
                 self.model(**inputs, use_cache=False)
         finally:

@@ -92,8 +92,8 @@ def unit_writes(block: Block, found: Trace, device: torch.device) -> Writes:
     return Writes(found.inputs[block.residual].to(device), activations, directions)
 
 
-class _Reached(Exception):
-    pass
+class Reached(Exception):
+    """Ends a forward pass early."""
 
 
 @torch.no_grad()
@@ -106,9 +106,9 @@ def states_entering(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> 
         found.update({row: flat[places] for row, places in zip(rows, batch.positions, strict=True)})
         # A sharded model must finish the pass that it began.
         if not ranks.is_sharded():
-            raise _Reached
+            raise Reached
 
     module = backbone.layouts[layer].layer
-    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), suppress(_Reached):
+    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), suppress(Reached):
         backbone.logits(batch.inputs, batch.answer_positions)
     return found

@@ -78,12 +78,18 @@ class DampedLayer(ConstrainedLayer):
 
     @property
     def written(self) -> Tensor:
-        return (self.writing @ tiled(self.free)).flatten(0, 1)[: len(self.free)]
+        return self._weighed(self.free)
+
+    def _weighed(self, columns: Tensor) -> Tensor:
+        return (self.writing @ tiled(columns)).flatten(0, 1)[: len(columns)]
 
     def added(self, inputs: Tensor) -> Tensor:
         # In fp32: the vectors cancel what tasks have in common, which is most of an input.
         with torch.autocast(self.free.device.type, enabled=False):
-            return (inputs.float() @ self.vectors.T @ self.written.T).to(inputs.dtype)
+            read = inputs.flatten(0, -2).float() @ self.vectors.T
+            # The same product, in whichever order is cheaper.
+            added = read @ self.written.T if len(read) > read.shape[1] else self._weighed(self.free @ read.T).T
+        return added.to(inputs.dtype).unflatten(0, inputs.shape[:-1])
 
     def cost(self) -> Tensor:
         """The squared change on all that is remembered."""
@@ -95,8 +101,8 @@ class DampedLayer(ConstrainedLayer):
 
     def moved(self) -> Tensor:
         """The squared change on each earlier step."""
-        changes = self.writing @ tiled(self.free @ self.sketched.flatten(1))
-        return changes.flatten(0, 1)[: len(self.free)].square().sum(dim=0).view(self.sketched.shape[1:]).sum(dim=1)
+        changes = self._weighed(self.free @ self.sketched.flatten(1))
+        return changes.square().sum(dim=0).view(self.sketched.shape[1:]).sum(dim=1)
 
     def delta(self) -> Delta:
         left = (self.written.detach().cpu() * self._scales).half().float()

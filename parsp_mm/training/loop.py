@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -22,6 +23,7 @@ from parsp_mm.methods.method import Method, Schedule
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Batch, Encoded, across_answers
 from parsp_mm.model.checkpointing import set_checkpointing
+from parsp_mm.model.frozen_layers import above_frozen_layers
 from parsp_mm.model.losses import Loss, answered, summed_loss
 from parsp_mm.model.sharded import unaided
 from parsp_mm.protection.objectives import Objective, handicaps_of
@@ -147,6 +149,7 @@ class TaskTrainer:
         steps_per_epoch = math.ceil(len(rows) / per_step)
         steps = self._plan(rows, settings.epochs or self._default_epochs(rows, steps_per_epoch), per_step)
         rounds = 1 if settings.epochs else max(1, self._schedule.most_steps // len(steps))
+        self.update.kept_prompts = above_frozen_layers(self.backbone, self.update.kept_prompts, list(chain(*steps)))
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
         optimiser = self.update.optimiser(parameters, self.lr) or kind(
             parameters, lr=self.lr, weight_decay=settings.weight_decay, fused=True

@@ -7,9 +7,11 @@ from parsp_mm import Example, registry
 from parsp_mm.model import prompt_passes
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.checkpointing import set_checkpointing
+from parsp_mm.model.frozen_layers import above_frozen_layers
 from parsp_mm.model.prompt_passes import keep_prompts
 from parsp_mm.training.checks.behaviour import can_share_prefixes
 from parsp_mm.training.checks.check import check_before_training
+from parsp_mm.training.checks.layout import answer_logits
 
 
 def checked(backbone):
@@ -89,3 +91,17 @@ def test_the_check_finds_a_model_whose_keys_cannot_be_kept():
     layers = backbone.model.model.layers
     layers[2].self_attn = layers[1].self_attn
     assert not can_share_prefixes(backbone, backbone.probe_rows())
+
+
+@pytest.mark.parametrize("family", [name for name in registry.adapters.entries() if name in tiny.CONFIGS])
+def test_frozen_layers_run_once_and_change_no_logit(family):
+    backbone = checked(tiny.adapter(family))
+    rows, calls = tiny.encoded(backbone), []
+    backbone.model.requires_grad_(False)
+    backbone.layouts[-1].layer.requires_grad_(True)
+    kept = above_frozen_layers(backbone, keep_prompts(backbone, rows), rows)
+    backbone.blocks[0].output.module.register_forward_hook(lambda *_: calls.append(1))
+    with backbone.keeping(kept):
+        found = answer_logits(backbone, rows[::-2])
+    assert not (calls and family in ("llama", "qwen3", "gpt2", "gpt_neox", "granite"))
+    torch.testing.assert_close(found, answer_logits(backbone, rows[::-2], plain=True), atol=2e-4, rtol=1e-3)
