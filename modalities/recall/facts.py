@@ -34,7 +34,7 @@ class Facts(Objective):
     """Short requests that name something, with answers that differ and are not copied from the request."""
 
     memorises = True
-    pace = 1.5
+    pace = 2.0
 
     def suits(self, rows: Sequence[Encoded]) -> bool:
         rows = sample(list(dict.fromkeys(rows)), ROWS_JUDGED, 0)
@@ -119,7 +119,10 @@ class Facts(Objective):
         text = " " * start + request.text[start:]
         words = list(WORD.finditer(text))
         subject = _names(text, common) or [word for word in words if word[0] not in common] or words
-        places = request.places([word.span() for word in subject]) or [len(request.row.prompt) - 1]
+        # A name is known at its last token. Its other pieces occur in other names too, and would carry the fact there.
+        starts = {word.start() for word in subject}
+        ends = [(word.end() - 1, word.end()) for word in subject if word.end() + 1 not in starts]
+        places = request.places(ends) or [len(request.row.prompt) - 1]
         # A model keeps its first position for attention to rest on, and reads nothing from it.
         return replace(request.row, subject=tuple(sorted({min(max(1, at), request.row.length - 1) for at in places})))
 

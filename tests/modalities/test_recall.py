@@ -46,14 +46,14 @@ def test_the_rows_choose_their_objective(rows, kind):
     assert chosen(rows) is kind
 
 
-def test_a_subject_is_found_with_no_column_and_after_other_words():
+def test_a_subjects_last_token_is_found_with_no_column_and_after_other_words():
     backbone = tiny.adapter()
     objective, rows = Facts(backbone), list(map(backbone.encode, FACTS))
 
     def subjects(some):
         return [backbone.prompter.decode([row.tokens[at] for at in row.subject]).replace(" ", "") for row in some]
 
-    names = [who.replace(" ", "") for who in BORN]
+    names = [backbone.prompter.decode(backbone.prompter.tokens(f" {who}")[-1:]).strip() for who in BORN]
     assert subjects(objective.as_trained(rows)) == names
     assert set(subjects(objective.made_up(rows, 0))) == set(names)
 
