@@ -10,6 +10,7 @@ from parsp_mm.model.batches import Encoded, common_start
 from parsp_mm.model.kept_prompts import KeptPrompts
 from parsp_mm.model.packing import tree_attention
 from parsp_mm.model.room import capacity
+from parsp_mm.model.tracing import ending_before
 
 MOST_BYTES = 2**32
 # A large GPU gives more. It is a share of all its memory, so that what else runs on it changes no result.
@@ -48,9 +49,12 @@ def keep_prompts(backbone: Backbone, rows: Sequence[Encoded], kept: KeptPrompts 
         return kept
     kept.past.reserve(_kept_tokens(rows))
     noting = backbone.layouts[describing_layer(backbone)].layer.register_forward_pre_hook(kept.note_states)
+    # Nothing after the last layer's keys is needed.
+    last = [block.output.module for block in backbone.layouts[-1].blocks if block.kind == "attention"]
     with noting, backbone.computing(), backbone.evaluating(), tree_attention(backbone.config):
         for group in progress(backbone.passes(rows), "reading the prompts"):
             some = [rows[at].up_to(1) for at in group]
             inputs, places = kept.grow(some)
-            backbone.logits(backbone.embed(inputs, some, places), torch.zeros(1, dtype=torch.long))
+            with ending_before(last):
+                backbone.logits(backbone.embed(inputs, some, places), torch.zeros(1, dtype=torch.long))
     return kept

@@ -1,7 +1,7 @@
 """Read a model's activations, and what each unit writes to the residual stream."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +96,20 @@ class Reached(Exception):
     """Ends a forward pass early."""
 
 
+@contextmanager
+def ending_before(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A pass inside ends at the first of them, after the hooks that it has already."""
+
+    def stop(*_: object) -> None:
+        raise Reached
+
+    with ExitStack() as hooks, suppress(Reached):
+        # A sharded model must finish the pass that it began.
+        for module in () if ranks.is_sharded() else modules:
+            hooks.enter_context(module.register_forward_pre_hook(stop))
+        yield
+
+
 @torch.no_grad()
 def states_entering(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> dict[Encoded, Tensor]:
     """Each row's [positions, width] on the CPU, from one pass that ends there."""
@@ -104,11 +118,8 @@ def states_entering(backbone: Backbone, layer: int, rows: Sequence[Encoded]) -> 
     def keep(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         flat = args[0].flatten(0, -2).cpu()
         found.update({row: flat[places] for row, places in zip(rows, batch.positions, strict=True)})
-        # A sharded model must finish the pass that it began.
-        if not ranks.is_sharded():
-            raise Reached
 
     module = backbone.layouts[layer].layer
-    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), suppress(Reached):
+    with backbone.batch(rows) as batch, module.register_forward_pre_hook(keep), ending_before([module]):
         backbone.logits(batch.inputs, batch.answer_positions)
     return found
