@@ -43,7 +43,7 @@ def opening(tasks: int = 100, shape: Figures = FOUR_LAYERS) -> Results:
         alone(_store_runs, folder := Path(name), tasks, shape)
 
         def ask(run: str) -> None:
-            command = [sys.executable, "-m", "parsp_mm", "ask", folder / run, "w1 w2", "--max-new-tokens", "1"]
+            command = [sys.executable, "-m", "parsp_mm", "ask", str(folder / run), "w1 w2", "--max-new-tokens", "1"]
             subprocess.run(command, check=True, capture_output=True)
 
         seconds = in_turns({"one": lambda: ask("one"), "many": lambda: ask("many")}, 3)

@@ -89,7 +89,7 @@ class DampedLayer(ConstrainedLayer):
             read = inputs.flatten(0, -2).float() @ self.vectors.T
             # The same product, in whichever order is cheaper.
             added = read @ self.written.T if len(read) > read.shape[1] else self._weighed(self.free @ read.T).T
-        return added.to(inputs.dtype).unflatten(0, inputs.shape[:-1])
+        return added.to(inputs.dtype).reshape(*inputs.shape[:-1], len(self.free))
 
     def cost(self) -> Tensor:
         """The squared change on all that is remembered."""

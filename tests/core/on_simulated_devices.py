@@ -46,6 +46,15 @@ def little_work(monkeypatch):
     monkeypatch.setattr("parsp_mm.training.loop.EPOCHS", 2)
 
 
+@pytest.fixture(autouse=True)
+def room_on_the_first_device(monkeypatch):
+    """The second has none, so that both ways run."""
+    for module in ("room", "tracing"):
+        monkeypatch.setattr(
+            f"parsp_mm.model.{module}.with_room", lambda device, _: torch.device("cpu") if device.index else device
+        )
+
+
 def test_the_devices_refuse_to_mix():
     with simulating():
         for other in ("cpu", "sim:1"):
