@@ -29,10 +29,12 @@ def task_at_8b(rows: int = 500) -> Results:
 
 def against_peft(shape: Figures, rows: int) -> Results:
     with empty_cache():
-        yield {"seconds once for the base model": timed(lambda: _learner(shape))[0]}
+        seconds, learner = timed(lambda: _learner(shape))
+        yield {"seconds once for the base model": seconds}
         # The first use of a library loads its kernels.
-        for batch_size in (0, BATCH_SIZE):
-            one_task(shape, replace(random_task(BATCH_SIZE, 8, 8), test=None), batch_size)
+        learner.learn(few := replace(random_task(BATCH_SIZE, 8, 8), test=None, epochs=1))
+        train_with_peft(learner, few)
+        del learner
         for kind, words in KINDS.items():
             task = random_task(rows, *words)
             task = task if words[2] == 2 else replace(task, test=None)

@@ -15,8 +15,8 @@ from parsp_mm.hashing import digest
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Of the squares that are summed. Each is widened to 64 bits for that.
 SIDE = 4096
-# Each thread holds one weight on the host.
-MOST_THREADS = 8
+# A whole weight would come to the host through fresh pages, which takes longer than hashing it.
+BYTES_AT_ONCE = 2**24
 
 _known: Any = WeakIdKeyDictionary()
 """For a weight on a device, the hashes of its sums and of itself when it was last fetched."""
@@ -31,14 +31,17 @@ def fingerprint(model: nn.Module, others: Sequence[Tensor] = ()) -> str:
     sums = {weight: _sha256(_sums(weight)) for weight in whole if not weight.is_cpu}
     hashes = {weight: _known[weight][1] for weight in sums if _known.get(weight, [None])[0] == sums[weight]}
     unknown = [weight for weight in whole if weight not in hashes]
-    with ThreadPoolExecutor(min(MOST_THREADS, torch.get_num_threads())) as pool:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         hashes |= zip(unknown, pool.map(_sha256, unknown), strict=True)
     _known.update({weight: (sums[weight], hashes[weight]) for weight in sums})
     return digest(sorted(gathered + [hashes[weight] for weight in whole]))
 
 
 def _sha256(tensor: Tensor) -> str:
-    return hashlib.sha256(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
+    found, buffer = hashlib.sha256(), torch.empty(BYTES_AT_ONCE, dtype=torch.uint8, pin_memory=tensor.is_cuda)
+    for part in tensor.detach().flatten().view(torch.uint8).split(BYTES_AT_ONCE):
+        found.update((part if part.is_cpu else buffer[: len(part)].copy_(part)).numpy().data)
+    return found.hexdigest()
 
 
 def _sums(weight: Tensor) -> Tensor:

@@ -41,14 +41,15 @@ def share(part: float, whole: float) -> float:
 
 
 def merge_and_measure(backbone: Backbone, deltas: Mapping[str, Delta], region: Region | None) -> Measured:
-    free = {part.matrix.key: part.mask().cpu() for part in region_slices(backbone, region or {})}
+    free = {part.matrix.key: part for part in region_slices(backbone, region or {})}
     found = Measured()
     for key, delta in deltas.items():
-        before = backbone.weights[key].exact().double() if key in backbone.weights else torch.empty(0)
+        weight = backbone.weights.get(key)
+        before = weight.exact(weight.algebra_device).double() if weight else torch.empty(0)
         merge(backbone.weights, {key: delta})
-        moved = backbone.weights[key].exact().double() - before
-        stray = moved.masked_fill(free[key], 0) if key in free else moved
-        values = delta.dense().double()
+        moved = backbone.weights[key].exact(before.device).double() - before
+        stray = moved.masked_fill(free[key].mask().to(before.device), 0) if key in free else moved
+        values = delta.dense(before.device).double()
         found.entries_outside += int(stray.count_nonzero())
         for name, tensor in (("delta", values), ("moved", moved), ("outside", stray)):
             found.add(name, tensor)
@@ -56,9 +57,9 @@ def merge_and_measure(backbone: Backbone, deltas: Mapping[str, Delta], region: R
         if delta.basis is None or not _is_basis(delta.basis, values.shape[-1]):
             found.without_basis += 1
             continue
-        leak = values @ delta.basis.double()
+        leak = values @ (basis := delta.basis.to(values))
         found.add("leak", leak)
-        found.add("moved_leak", moved[delta.where] @ delta.basis.double())
+        found.add("moved_leak", moved[delta.where] @ basis)
         found.worst_leak = max(found.worst_leak, share(float(leak.norm()), float(values.norm())))
     return found
 

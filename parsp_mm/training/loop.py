@@ -35,6 +35,8 @@ from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_s
 STEPS_PER_READ = 8
 EPOCHS = 3
 BATCH_SIZE, LARGEST_BATCH = 8, 32
+# Beyond so many, long answers share a step too. On a GPU, a step of one row takes as long as one of eight.
+STEPS_AN_EPOCH = 64
 # How often a made-up row is trained in the course of a task.
 REHEARSALS = 4
 # The share of its rows that a task must answer to be spared another round. A few may well be mislabelled.
@@ -48,7 +50,9 @@ class Training:
     are unlearned. A task that writes boxes as maps gets as many as make 192 steps, up to 15.
     """
     batch_size: int | None = None
-    """Rows in a pass. By default 8. Under the damped projection, a step has as many as give 72 targets, up to 32."""
+    """Rows in a pass. By default 8. Under the damped projection, a step has as many as give 72 targets, up to 32,
+    and up to 8 in any case where an epoch would have over 64 steps.
+    """
     gradient_accumulation: int = 1
     """Passes in a step."""
     gradient_checkpointing: bool = False
@@ -215,6 +219,7 @@ class TaskTrainer:
         size, targets = self.settings.batch_size, self._schedule.targets_per_step
         if targets and not size:
             size = min(LARGEST_BATCH, math.ceil(targets / fmean(len(row.targets) for row in rows)))
+            size = max(size, min(BATCH_SIZE, math.ceil(len(rows) / STEPS_AN_EPOCH)))
         return (size or BATCH_SIZE) * self.settings.gradient_accumulation
 
     def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:

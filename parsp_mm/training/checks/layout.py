@@ -80,7 +80,8 @@ def units_add_up(backbone: Backbone, rows: Sequence[Encoded]) -> None:
         read = [found.inputs[feed.matrix.module] for feed in block.feeds]
         if not all(torch.equal(read[0], other) for other in read[1:]):
             raise layout.error(PATHS[block.kind], "the input matrices do not read the same input")
-        total = found.inputs[output.module] @ output.weight.values.T.to(CPU, torch.float32)
+        weight = output.weight.values.float()
+        total = (found.inputs[output.module].to(weight.device) @ weight.T).cpu()
         if not agree(backbone, total + _bias(output.module), found.outputs[output.module]):
             raise layout.error(PATHS[block.kind], "the units do not add up to the projection's output")
 
@@ -136,9 +137,9 @@ def _adds(backbone: Backbone, before: Tensor, addition: Tensor, after: Tensor) -
 
 def _block_addition(backbone: Backbone, block: Block, found: Trace) -> Tensor:
     """Its units' writes, which is what attribution scores, plus what biases add."""
-    writes = unit_writes(block, found, CPU)
+    writes = unit_writes(block, found, block.output.weight.parameter.device)
     output = block.output.module
-    units = writes.activations @ writes.directions
+    units = (writes.activations @ writes.directions).cpu()
     if block.post_norm is None:
         gate = 1 if block.gate is None else found.outputs[block.gate].sigmoid()
         return units + _bias(output) * gate * block.multiplier
