@@ -35,8 +35,6 @@ from parsp_mm.training.snapshots import History, assign, resume_snapshot, save_s
 STEPS_PER_READ = 8
 EPOCHS = 3
 BATCH_SIZE, LARGEST_BATCH = 8, 32
-# Beyond so many, long answers share a step too. On a GPU, a step of one row takes as long as one of eight.
-STEPS_AN_EPOCH = 64
 # How often a made-up row is trained in the course of a task.
 REHEARSALS = 4
 # The share of its rows that a task must answer to be spared another round. A few may well be mislabelled.
@@ -51,7 +49,7 @@ class Training:
     """
     batch_size: int | None = None
     """Rows in a pass. By default 8. Under the damped projection, a step has as many as give 72 targets, up to 32,
-    and up to 8 in any case where an epoch would have over 64 steps.
+    and up to 8 where a skill would otherwise take over 90 steps.
     """
     gradient_accumulation: int = 1
     """Passes in a step."""
@@ -219,7 +217,9 @@ class TaskTrainer:
         size, targets = self.settings.batch_size, self._schedule.targets_per_step
         if targets and not size:
             size = min(LARGEST_BATCH, math.ceil(targets / fmean(len(row.targets) for row in rows)))
-            size = max(size, min(BATCH_SIZE, math.ceil(len(rows) / STEPS_AN_EPOCH)))
+            if not self.objective.memorises:
+                # Many steps of one long answer each would learn them by heart, and leave a GPU idle.
+                size = max(size, min(BATCH_SIZE, math.ceil(EPOCHS * len(rows) / self._schedule.most_steps)))
         return (size or BATCH_SIZE) * self.settings.gradient_accumulation
 
     def _default_epochs(self, rows: Sequence[Encoded], steps_per_epoch: int) -> int:
