@@ -98,7 +98,7 @@ def test_a_damped_run_takes_todays_prices_and_keeps_what_means_the_same(copies):
     record = RunFolder.open(copies / "format-4/corrected").record
     usual = Parsp(projection="damped", lr=0.01, layer_share=0.5).to_dict() | {"name": "parsp"}
     assert [place.method for place in (record.setup, *record.steps)] == [usual] * (1 + len(record.steps))
-    assert Training(**record.setup.training) == Training(epochs=30)
+    assert Training(**record.setup.training) == Training(epochs=30, undo_depth=2)
     assert {task.residual_bound for task in record.tasks} == {10}
 
 

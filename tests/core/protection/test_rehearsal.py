@@ -126,7 +126,7 @@ def test_another_trainers_gradients_carry_the_rehearsal_and_the_penalty_once():
 
 
 def test_no_file_of_a_run_holds_a_training_rows_text(model_folder, tmp_path, no_figures):
-    secrets = ["QZXJ", "KVFH", "%&=+", "7319", "GYNU"]
+    secrets = ["QZXJ", "KVFH", "%&=+", "7W19", "GYNU"]
     rows = [Example(f"the red {secret}", "warm") for secret in secrets[:3]] + [Example(secrets[3], secrets[4])]
     learner = Learner.from_pretrained(model_folder)
     learner.learn(Task("private", rows))
