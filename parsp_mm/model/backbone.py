@@ -165,7 +165,7 @@ class Backbone:
             if kept := (self.kept_prompts if self.kept_prompts and self.kept_prompts.holds(rows) else None):
                 inputs, places = kept.answers(rows)
             else:
-                tree, fresh = self.shared_tree or TokenTree(self.device), [r.length - r.predicting[0] for r in rows]
+                tree, fresh = self.shared_tree or TokenTree(self.device), [row.answer_length for row in rows]
                 inputs, places = tree.grow([row.inputs for row in rows], fresh)
             batch = Batch(rows, self.embed(inputs, rows, places), places)
             with self.computing(), tree_attention(self.config), ExitStack() as undo:

@@ -107,6 +107,11 @@ class Encoded:
         return len(self.tokens) - 1
 
     @property
+    def answer_length(self) -> int:
+        """Those from the one that predicts the first target."""
+        return self.length - self.predicting[0]
+
+    @property
     def media_key(self) -> str:
         return " ".join(span.medium.key for span in self.media)
 

@@ -26,7 +26,7 @@ def above_frozen_layers(backbone: Backbone, kept: KeptPrompts | None, rows: Sequ
     layers = (layout.layer for layout in backbone.layouts[:-1])
     frozen = list(takewhile(lambda layer: not any(one.requires_grad for one in layer.parameters()), layers))
     rows = [row for row in dict.fromkeys(rows) if kept and kept.holds([row])]
-    size = sum(map(_answer_length, rows)) * backbone.head_module.in_features * backbone.dtype.itemsize
+    size = sum(row.answer_length for row in rows) * backbone.head_module.in_features * backbone.dtype.itemsize
     if not (kept and rows and frozen) or ranks.is_sharded() or size > most_bytes(backbone.device):
         return kept
     above = copy(kept)
@@ -35,7 +35,8 @@ def above_frozen_layers(backbone: Backbone, kept: KeptPrompts | None, rows: Sequ
         try:
             for group in progress(backbone.passes(rows), "running the frozen layers"):
                 above.frozen_states |= _states_after(backbone, frozen[-1], [rows[at] for at in group])
-            found, expected = (_logits(backbone, one, min(rows, key=_answer_length)) for one in (above, kept))
+            shortest = min(rows, key=lambda row: row.answer_length)
+            found, expected = (_logits(backbone, one, shortest) for one in (above, kept))
         except torch.OutOfMemoryError:
             raise
         # Some layers hand on more than one tensor, or keys that later ones share.
@@ -44,15 +45,11 @@ def above_frozen_layers(backbone: Backbone, kept: KeptPrompts | None, rows: Sequ
     return above if torch.dist(found, expected) <= TOLERANCE * expected.norm() else kept
 
 
-def _answer_length(row: Encoded) -> int:
-    return row.length - row.predicting[0]
-
-
 def _states_after(backbone: Backbone, layer: nn.Module, rows: Sequence[Encoded]) -> dict[Encoded, Tensor]:
     found: list[Tensor] = []
 
     def keep(_: nn.Module, __: object, output: Tensor) -> None:
-        found.extend(output.squeeze(0).split(list(map(_answer_length, rows))))
+        found.extend(output.squeeze(0).split([row.answer_length for row in rows]))
         raise Reached
 
     with backbone.batch(rows) as batch, layer.register_forward_hook(keep), suppress(Reached):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -100,6 +100,11 @@ def to_tensors(deltas: Mapping[str, Delta]) -> dict[str, Tensor]:
 
 def _shortest(tensor: Tensor) -> Tensor:
     return tensor.half() if tensor.is_floating_point() and torch.equal(tensor.half().to(tensor), tensor) else tensor
+
+
+def keys_of(names: Iterable[str]) -> set[str]:
+    """The weights that stored tensors of these names change."""
+    return {name.rpartition("/")[0] for name in names}
 
 
 def from_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Delta]:

@@ -24,7 +24,7 @@ def held_out_gains(
     """
     backbone = objective.backbone
     is_kept = backbone.kept_prompts is not None and backbone.kept_prompts.holds(rows)
-    positions = sum(row.length - is_kept * row.predicting[0] for row in rows)
+    positions = sum(row.answer_length if is_kept else row.length for row in rows)
     count = max(2, POSITIONS_PER_PASS * len(rows) // positions)
     some = sorted(across_answers(rows, count, seed), key=lambda row: row.targets)
     halves: list[Sequence[Tensor]] = []

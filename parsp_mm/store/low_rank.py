@@ -9,7 +9,7 @@ from torch import Tensor
 from parsp_mm.errors import require
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Matrix
-from parsp_mm.protection.deltas import Delta, from_tensors, spread
+from parsp_mm.protection.deltas import Delta, from_tensors, keys_of, spread
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import STARTING_ADAPTER, update_file
 from parsp_mm.store.starting_adapter import adaptable_matrices
@@ -25,7 +25,7 @@ class Changes:
         self._files: dict[str, list[str]] = {}
         starting = [STARTING_ADAPTER] * run.has(STARTING_ADAPTER)
         for file in (*starting, *(update_file(task.stage) for task in run.record.tasks)):
-            for key in {name.rpartition("/")[0] for name in run.tensor_names(file)}:
+            for key in keys_of(run.tensor_names(file)):
                 self._files.setdefault(key, []).append(file)
         offered = adaptable_matrices(backbone) if starting else backbone.matrices
         self.matrices = [matrix for matrix in offered if matrix.key in self._files]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from parsp_mm.model.backbone import Backbone
+from parsp_mm.protection.deltas import keys_of
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.record import SUMMED, Learned, summed_file, update_file
 
@@ -45,5 +46,4 @@ def keep_summed(run: RunFolder, backbone: Backbone) -> None:
 
 
 def _changed_keys(run: RunFolder, tasks: Sequence[Learned]) -> list[str]:
-    names = (run.tensor_names(update_file(task.stage)) for task in tasks)
-    return [key for own in names for key in {name.rpartition("/")[0] for name in own}]
+    return [key for task in tasks for key in keys_of(run.tensor_names(update_file(task.stage)))]

@@ -13,6 +13,7 @@ from parsp_mm.files import read_tensors, write_tensors
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.evaluation import mean_score
 from parsp_mm.model.weights import Weight
+from parsp_mm.protection.deltas import keys_of
 from parsp_mm.protection.promises import share
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.low_rank import Changes
@@ -62,7 +63,7 @@ def cut_to_rank(changes: Changes, rank: int) -> Iterator[None]:
 def cost_of_rounding(course: Course, dtype: torch.dtype) -> str:
     """Rounding treats each weight alone, so one that no task changed is the rounded base's."""
     names = (name for task in course.record.tasks for name in course.run.tensor_names(update_file(task.stage)))
-    exact = (course.backbone.weights[key].exact() for key in sorted({name.rpartition("/")[0] for name in names}))
+    exact = (course.backbone.weights[key].exact() for key in sorted(keys_of(names)))
     error = math.hypot(*(float(torch.dist(one.to(dtype).float(), one)) for one in exact))
     change = math.hypot(*(task.delta_norm for task in course.record.tasks))
     return (
