@@ -6,6 +6,7 @@ from statistics import fmean
 
 from parsp_mm import Learner, Task
 from parsp_mm.errors import require
+from parsp_mm.protection.drift import TEXT
 
 from .harness import DTYPE, Figures, Results, alone, clinc, empty_cache, timed
 from .peers import score, train_adapter, with_lora
@@ -39,5 +40,5 @@ def stream(learner: Learner, tasks: list[Task], with_peft: bool) -> Figures:
         seconds += timed(partial(teach, replace(task, test=None)))[0]
         learned.append(score(learner, task))
     kept = [*(score(learner, task) for task in tasks[:-1]), learned[-1]]
-    figures = {"AP": fmean(learned), "FP": fmean(kept), "drift": course.drift(), "seconds": seconds}
+    figures = {"AP": fmean(learned), "FP": fmean(kept), "drift": course.drift()[TEXT], "seconds": seconds}
     return figures | {"seconds once for the base model": once}

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from parsp_mm import Example, Learner, Task
 from parsp_mm.hashing import sample
 from parsp_mm.model.own_text import fitting
-from parsp_mm.protection.drift import base_answers, drift
+from parsp_mm.protection.drift import TEXT, base_answers, drift
 from parsp_mm.training.session import Session
 
 from .harness import DTYPE, MODEL, Figures, Results, clinc, data
@@ -86,7 +86,7 @@ def corrections(count: int = 10, *, method: str = "parsp") -> Results:
     answers = base_answers(backbone, [row for row, _ in fitting(backbone, sample(requests, REQUESTS, 0))])
     for task in tasks[:-1]:
         _learn(learner, task)
-    yield {"method": method, "drift": learner._course.drift(), "on real requests": drift(backbone, answers)}
+    yield {"method": method, "drift": learner.results["drift"][-1], "on real requests": drift(backbone, answers)[TEXT]}
     _learn(learner, tasks[-1])
     yield {"method": method, "corrected": "nothing", **_others(learner, tasks, changes)}
     with TemporaryDirectory() as folder:
@@ -96,5 +96,5 @@ def corrections(count: int = 10, *, method: str = "parsp") -> Results:
             for task in changes:
                 _learn(again, replace(task, corrects=corrects))
             taken = {task.name: again.evaluate(task) for task in changes}
-            left = _others(again, tasks, changes) | {"drift": again._course.drift()}
+            left = _others(again, tasks, changes) | {"drift": again.results["drift"][-1]}
             yield {"method": method, "corrects": corrects, **taken, **left}

@@ -17,7 +17,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
 from parsp_mm.model.losses import target_losses
 from parsp_mm.model.requests import Requests
-from parsp_mm.protection.drift import divergence
+from parsp_mm.protection.drift import TEXT, divergence
 from parsp_mm.protection.objectives import objective_for
 from parsp_mm.protection.observing import answer_inputs
 
@@ -155,4 +155,4 @@ def edited(rule: Rule, stream: Stream, seed: int, settings: Mapping[str, Mapping
     kept, after = list(map(learner.evaluate, stream.tasks)), map(course.score_aside, stream.anchors)
     names = [anchor.name for anchor in stream.anchors]
     anchors = {name: still_right(*rows) for name, *rows in zip(names, before, after, strict=True)}
-    return {"fp": fmean(kept), "kept": kept, "drift": course.drift(), "anchors": anchors}
+    return {"fp": fmean(kept), "kept": kept, "drift": course.drift()[TEXT], "anchors": anchors}

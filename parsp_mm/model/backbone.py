@@ -147,6 +147,10 @@ class Backbone:
         """Rows with media, for the check."""
         return []
 
+    def made_up_requests(self, seeds: range) -> dict[str, list[Example]]:
+        """For each kind of medium that the model takes, one for each seed."""
+        return {}
+
     def probe_rows(self) -> list[Encoded]:
         """What the check runs on: rows that differ in length and share a start, of tokens that differ.
 

@@ -60,6 +60,10 @@ class Part(ABC):
     def probes(self) -> list[Example]:
         """Rows for the check."""
 
+    def made_up(self, seed: int) -> Example | None:
+        """A request about a made-up file, for the default anchor and the drift. A seed always gives the same one."""
+        return None
+
     def count(self, path: str | Path) -> int | None:
         """Of a file's placeholders. None: the processor is asked."""
         return None

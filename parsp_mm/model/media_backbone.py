@@ -84,6 +84,9 @@ class MediaBackbone(Backbone):
             if at == 0 or part.marker in self.render(example)
         ]
 
+    def made_up_requests(self, seeds: range) -> dict[str, list[Example]]:
+        return {kind: list(filter(None, map(part.made_up, seeds))) for kind, part in self.media.items()}
+
     def prepare(self, rows: Sequence[Encoded]) -> None:
         if self.encoder_blocks:
             return

@@ -7,9 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parsp_mm.data.examples import Example
+from parsp_mm.data.media.made_up import babble
 from parsp_mm.data.media.sounds import load_sound, sample_count, sound_file
 from parsp_mm.errors import require
 from parsp_mm.model.media_adapter import MediaAdapter, Part
+
+REQUESTS = (
+    *("What can be heard?", "Write down the words.", "Is someone talking?", "Describe this recording."),
+    *("Transcribe the audio.", "What is this sound?", "Which language is this?", "Is it music?"),
+    *("Who is speaking?", "How does the speaker feel?", "Translate it into English.", "Summarise the clip."),
+)
 
 
 class Sounds(Part):
@@ -38,6 +45,9 @@ class Sounds(Part):
             Example("Is it loud?", "Not very.", audio=rising),
             Example("Which way does it go?", "Nowhere.", audio=steady),
         ]
+
+    def made_up(self, seed: int) -> Example:
+        return Example(REQUESTS[seed % len(REQUESTS)], audio=babble(seed))
 
 
 class SpeechAdapter(MediaAdapter):

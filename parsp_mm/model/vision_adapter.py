@@ -12,11 +12,19 @@ from parsp_mm.data.media.boxes import DEFAULT_BOX, DEFAULT_POINT, Convention, Si
 from parsp_mm.data.media.cache import content_key
 from parsp_mm.data.media.coverage import covered
 from parsp_mm.data.media.images import image_file, image_size, load_image
+from parsp_mm.data.media.made_up import collage
 from parsp_mm.data.media.videos import load_video
 from parsp_mm.data.metric import Prediction
 from parsp_mm.model.media_adapter import MediaAdapter, Part
 
 IMAGE_MARK = "<image>"
+REQUESTS = (
+    *("What does this picture show?", "Which colours can you see?", "How many things are there?", "Write a caption."),
+    *("Describe the image.", "What is this?", "What is in the middle?", "Is it bright or dark?"),
+    *("What is the largest object?", "Where was this taken?", "Is there a person in it?", "What is on the left?"),
+    *("Which shape is this?", "What colour is the background?", "Is there any text?", "What kind of image is this?"),
+    *("Name the main object.", "What could it be used for?", "Explain what is happening.", "Which animal is this?"),
+)
 
 
 class Pictures(Part):
@@ -68,6 +76,9 @@ class Pictures(Part):
             Example("Is it red?", "In part.", image=wide),
             Example("the top", image=tall, box=(5, 10, 60, 50), request="box"),
         ]
+
+    def made_up(self, seed: int) -> Example:
+        return Example(REQUESTS[seed % len(REQUESTS)], image=collage(seed))
 
     def _unmarked(self, text: str) -> str:
         return text.replace(IMAGE_MARK, "").replace(self.marker, "").strip()

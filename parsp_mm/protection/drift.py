@@ -8,8 +8,10 @@ from torch import Tensor
 from parsp_mm.data.examples import Example
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import Encoded
+from parsp_mm.model.own_media import MEASURED, media_requests, with_own_answers
 from parsp_mm.model.own_text import continued, fitting, thinks_in_general, whole_replies
 
+TEXT = "text"
 ANSWER_TOKENS = 48
 # The other tokens count as one, so that a run need not keep the base model to be compared with it.
 LIKELIEST = 128
@@ -27,7 +29,19 @@ def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, T
         replies = [
             [*one, backbone.prompter.end_token][:ANSWER_TOKENS] for one in continued(backbone, prompts, ANSWER_TOKENS)
         ]
-    rows = [Encoded.of(prompt, tokens) for prompt, tokens in zip(prompts, replies, strict=True)]
+    return _stored(backbone, [Encoded.of(prompt, tokens) for prompt, tokens in zip(prompts, replies, strict=True)])
+
+
+def base_answers_about(backbone: Backbone, requests: Mapping[str, Sequence[Encoded]]) -> dict[str, Tensor]:
+    """The same for each kind of medium, under names that begin with the kind."""
+    return {
+        f"{kind}.{name}": tensor
+        for kind, rows in requests.items()
+        for name, tensor in _stored(backbone, with_own_answers(backbone, rows)).items()
+    }
+
+
+def _stored(backbone: Backbone, rows: Sequence[Encoded]) -> dict[str, Tensor]:
     if not rows:
         return {}
     tokens, log_chances = likeliest(backbone, rows)
@@ -39,15 +53,33 @@ def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, T
     }
 
 
-def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> float:
-    parts = [part.tolist() for part in base["tokens"].split(base["lengths"].flatten().tolist())]
-    rows = [Encoded.of(prompt, targets) for prompt, targets in zip(parts[::2], parts[1::2], strict=True)]
-    found, start = [], 0
-    for chances in _log_chances(backbone, rows):
-        tokens = base["likeliest"][start : start + len(chances)].to(chances.device, torch.long)
-        found.append(chances.gather(1, tokens).cpu())
-        start += len(chances)
-    return max(0.0, float(divergence(base["log_chances"].double(), torch.cat(found).double()).mean()))
+def base_rows(backbone: Backbone, base: Mapping[str, Tensor]) -> dict[str, list[Encoded]]:
+    """The base model's answers, by modality. The media are not stored, but made again."""
+
+    def answers(prefix: str) -> list[tuple[list[int], list[int]]]:
+        parts = [part.tolist() for part in base[f"{prefix}tokens"].split(base[f"{prefix}lengths"].flatten().tolist())]
+        return list(zip(parts[::2], parts[1::2], strict=True))
+
+    rows = {TEXT: [Encoded.of(*pair) for pair in answers("")]}
+    for kind, requests in media_requests(backbone, MEASURED).items():
+        if f"{kind}.tokens" in base:
+            pairs = zip(requests, answers(f"{kind}."), strict=True)
+            rows[kind] = [Encoded.of(row.prompt, targets, media=row.media) for row, (_, targets) in pairs]
+    return rows
+
+
+def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> dict[str, float]:
+    """By modality."""
+    drifts = {}
+    for kind, rows in base_rows(backbone, base).items():
+        found, start, prefix = [], 0, "" if kind == TEXT else f"{kind}."
+        for chances in _log_chances(backbone, rows):
+            tokens = base[f"{prefix}likeliest"][start : start + len(chances)].to(chances.device, torch.long)
+            found.append(chances.gather(1, tokens).cpu())
+            start += len(chances)
+        before = base[f"{prefix}log_chances"].double()
+        drifts[kind] = max(0.0, float(divergence(before, torch.cat(found).double()).mean()))
+    return drifts
 
 
 def likeliest(backbone: Backbone, rows: Sequence[Encoded]) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -79,16 +79,23 @@ class Moments(Memory):
     def remember(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Self:
         # A row that is repeated needs no more protection than any other.
         rows = list(dict.fromkeys(rows))
+        # Of general rows, each modality counts as much as a task does.
+        kinds: dict[tuple[str, ...], list[Encoded]] = defaultdict(list)
+        for row in rows:
+            kinds[tuple(span.medium.kind for span in row.media if self.is_general)].append(row)
+        tensors: dict[str, Tensor] = {}
+        for found in zip(*(self._observed(backbone, own, seed) for own in kinds.values()), strict=True):
+            tensors |= self._added(found[0][0], Activity.joined([activity for _, activity in found]), seed)
+        labels = by_label(rows) if self.keeps_labels and not self.is_general else []
+        learned = [prototype_of(backbone, sample(own, self.rows, seed)) for own in labels if self.rows >= FEWEST_ROWS]
+        return self._with_shares(tensors).with_prototypes([*self.prototypes, *learned])
+
+    def _observed(self, backbone: Backbone, rows: Sequence[Encoded], seed: int) -> Iterator[tuple[Matrix, Activity]]:
         samples = GENERAL_SAMPLES if self.is_general or any(row.subject or row.is_made_up for row in rows) else 1
         matrices, some = self.matrices(backbone), sample(rows, self.rows * samples, seed)
         inputs = answer_inputs(backbone, matrices, some, self.positions and self.positions * samples, seed)
         passes = PASSES_OVER_MEDIA if any(row.media for row in some) else samples
-        tensors: dict[str, Tensor] = {}
-        for matrix, activity in observe(backbone, inputs, matrices, some, seed, passes):
-            tensors |= self._added(matrix, activity, seed)
-        labels = by_label(rows) if self.keeps_labels and not self.is_general else []
-        learned = [prototype_of(backbone, sample(own, self.rows, seed)) for own in labels if self.rows >= FEWEST_ROWS]
-        return self._with_shares(tensors).with_prototypes([*self.prototypes, *learned])
+        return observe(backbone, inputs, matrices, some, seed, passes)
 
     def _added(self, matrix: Matrix, activity: Activity, seed: int) -> dict[str, Tensor]:
         inputs = torch.cat([activity.answers, activity.prompts, activity.shared])

@@ -41,6 +41,10 @@ class Activity:
     gradients: Tensor
     """At the answers' outputs. All are equally long, and they have an energy of 1 between them."""
 
+    @classmethod
+    def joined(cls, parts: Sequence["Activity"]) -> "Activity":
+        return cls(*map(torch.cat, zip(*(vars(one).values() for one in parts), strict=True)))
+
 
 def leads(backbone: Backbone, batch: Batch) -> Tensor:
     """The sum of the targets' leads over the other tokens, with signs at random so that no two add up."""

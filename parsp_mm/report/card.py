@@ -35,17 +35,13 @@ class Card:
         is_local = Path(setup.model).is_absolute() or not setup.model
         base = Path(setup.model).name if is_local else setup.model
         front = [f"library_name: {self.library}", *([] if is_local else [f"base_model: {json.dumps(base)}"])]
-        drift = record.tasks[-1].drift if record.tasks else None
+        drift = record.tasks[-1].shown_drift if record.tasks else None
         method = Path(setup.method["name"]).name
         lines = [
             f"The base model is {_code(base or 'not named')}"
             + (f", at revision {_code(setup.revision)}." if setup.revision else "."),
             f"parsp-mm taught it {len(record.tasks)} tasks, by the method {_code(method)}.",
-            *(
-                []
-                if drift is None
-                else [f"Its general answers have drifted from the base by {drift:.3f} nats a token."]
-            ),
+            *([f"The drift of its general answers from the base, in nats a token, is {drift}."] if drift else []),
             *self.facts,
         ]
         parts = [

@@ -51,8 +51,8 @@ def task_table(record: Record) -> Table:
     for task in record.tasks:
         sampled = f", on {share:.0%} of them" if (share := task.train_share_scored or 1) < 1 else ""
         scores = [record.first_score(task), record.scores[-1].get(task.name)]
-        drift = None if task.drift is None else f"{task.drift:.3f}"
-        rows.append([task.name, task.train_score, task.train_metric and task.train_metric + sampled, *scores, drift])
+        metric = task.train_metric and task.train_metric + sampled
+        rows.append([task.name, task.train_score, metric, *scores, task.shown_drift])
     used = [not rows or any(row[at] is not None for row in rows) for at in range(len(columns))]
     return Table("by-task", list(compress(columns, used)), [list(compress(row, used)) for row in rows])
 

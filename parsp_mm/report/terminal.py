@@ -26,11 +26,8 @@ def print_run(run: RunFolder, folder: Path) -> None:
         print_table(score_table(record))
     if averaged_tasks(record):
         ap, fp, forget, bwt = (shown(run.results[key]) or "n/a" for key in SUMMARIES.values())
-        drift = record.tasks[-1].drift
-        print(
-            f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}"
-            + (f"   Drift {drift:.3f}" if drift is not None else "")
-        )
+        drift = f"   Drift {last}" if (last := record.tasks[-1].shown_drift) else ""
+        print(f"Learned (AP) {ap}   Kept (FP) {fp}   Forget {forget}   BWT {bwt}{drift}")
     for note in findings(run):
         print(printable(note))
     if record.unlearned:

@@ -133,6 +133,8 @@ class Learned(Entry):
     environment: dict[str, str]
     train_rows: int | None = None
     drift: float | None = None
+    media_drift: dict[str, float] = field(default_factory=dict)
+    """The same, on requests about each kind of medium."""
     train_score: float | None = None
     train_metric: str | None = None
     train_share_scored: float | None = None
@@ -158,6 +160,11 @@ class Learned(Entry):
     """For a damped task of format 4, its bound. That and its `disturbance` are in lengths of the residual stream."""
     head: list[str] = field(default_factory=list)
     """For a classifier, the classes of the head that it used."""
+
+    @property
+    def shown_drift(self) -> str | None:
+        media = "".join(f", {kind} {value:.3f}" for kind, value in self.media_drift.items())
+        return None if self.drift is None else f"{'text ' if media else ''}{self.drift:.3f}{media}"
 
 
 @dataclass(kw_only=True)

@@ -43,6 +43,7 @@ def results(record: Record) -> dict[str, Any]:
         "acc": fp,
         "bwt": _backward_transfer(record),
         "drift": [task.drift for task in record.tasks],
+        "media_drift": [task.media_drift for task in record.tasks],
         "anchors": {
             anchor.name: [scores.get(anchor.name) for scores in record.scores]
             for anchor in record.anchors

@@ -286,8 +286,8 @@ class Course:
         if is_due and (answers := self._general.answers()):
             self.run.add(BASE_ANSWERS, answers)
 
-    def drift(self) -> float | None:
-        return drift(self.backbone, self.run.tensors(BASE_ANSWERS)) if self.run.has(BASE_ANSWERS) else None
+    def drift(self) -> dict[str, float]:
+        return drift(self.backbone, self.run.tensors(BASE_ANSWERS)) if self.run.has(BASE_ANSWERS) else {}
 
     @property
     def _general(self) -> General:

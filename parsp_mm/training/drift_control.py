@@ -1,9 +1,8 @@
 """Warn of drift, and hold it within a budget."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
-
-from torch import Tensor
+from collections.abc import Sequence
+from functools import partial
 
 from parsp_mm import ranks
 from parsp_mm.console import notice, quoted
@@ -13,6 +12,7 @@ from parsp_mm.model.batches import Encoded
 from parsp_mm.model.decoding import answer
 from parsp_mm.model.losses import answer_losses
 from parsp_mm.protection.deltas import Delta, merged, scaled
+from parsp_mm.protection.drift import TEXT, base_rows
 from parsp_mm.store.record import BASE_ANSWERS, Learned
 from parsp_mm.training.course import Course
 
@@ -20,25 +20,36 @@ BUDGET_STEPS = 16
 NOTABLE_DRIFT, OPENING = 0.15, 16
 
 
+def note_drift(course: Course, task: Learned) -> None:
+    task.media_drift = course.drift()
+    task.drift = task.media_drift.pop(TEXT, None)
+
+
 def warn_of_drift(course: Course, task: Learned) -> None:
     """Each time that it passes a multiple of what is notable, with the general answer that has changed most."""
-    before = max((one.drift or 0 for one in course.record.tasks), default=0)
-    if task.drift is None or task.drift // NOTABLE_DRIFT <= before // NOTABLE_DRIFT:
-        return
     backbone = course.backbone
-    row = ranks.once(lambda: _least_likely(backbone, course.run.tensors(BASE_ANSWERS)))
-    (now,) = answer(backbone, [row], len(row.targets))
-    was = backbone.prompter.tokenizer.decode(list(row.targets), skip_special_tokens=True)
-    notice(
-        f"  Warning: general answers have drifted by {task.drift:.2f} nats a token. "
-        f"One that began {quoted(was)} now begins {quoted(now)}."
-    )
+    for kind, drift in _drifts(task).items():
+        before = max((_drifts(one).get(kind, 0) for one in course.record.tasks), default=0)
+        if drift // NOTABLE_DRIFT <= before // NOTABLE_DRIFT:
+            continue
+        rows = base_rows(backbone, course.run.tensors(BASE_ANSWERS))[kind]
+        row = ranks.once(partial(_least_likely, backbone, rows))
+        (now,) = answer(backbone, [row], len(row.targets))
+        was = backbone.prompter.tokenizer.decode(list(row.targets), skip_special_tokens=True)
+        about = "" if kind == TEXT else f" to {kind} requests"
+        notice(
+            f"  Warning: general answers{about} have drifted by {drift:.2f} nats a token. "
+            f"One that began {quoted(was)} now begins {quoted(now)}."
+        )
 
 
-def _least_likely(backbone: Backbone, base: Mapping[str, Tensor]) -> Encoded:
+def _drifts(task: Learned) -> dict[str, float]:
+    return {TEXT: task.drift or 0.0, **task.media_drift}
+
+
+def _least_likely(backbone: Backbone, rows: Sequence[Encoded]) -> Encoded:
     """Of the base model's answers, by their openings, where a change decides all that follows."""
-    parts = [part.tolist() for part in base["tokens"].split(base["lengths"].flatten().tolist())]
-    rows = [Encoded.of(prompt, targets[:OPENING]) for prompt, targets in zip(parts[::2], parts[1::2], strict=True)]
+    rows = [row.up_to(min(OPENING, len(row.targets))) for row in rows]
     losses = answer_losses(backbone, rows)
     return rows[losses.index(max(losses))]
 
@@ -50,9 +61,9 @@ def share_within_budget(course: Course, name: str, deltas: dict[str, Delta]) -> 
 
     def fits(share: float) -> bool:
         with merged(course.backbone.weights, scaled(deltas, share), keep=False):
-            drift = course.drift()
-        require(drift is not None, "this run has no drift to hold within training.drift_budget")
-        return bool((drift or 0.0) <= budget)
+            drifts = course.drift()
+        require(drifts, "this run has no drift to hold within training.drift_budget")
+        return bool(max(drifts.values()) <= budget)
 
     if fits(1.0):
         return 1.0

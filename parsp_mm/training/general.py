@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from parsp_mm.data.task import Task
 from parsp_mm.hashing import digest
 from parsp_mm.methods.method import Method
 from parsp_mm.model.backbone import BOOKKEEPING, Backbone
+from parsp_mm.model.own_media import MEASURED, PROTECTED, media_requests, with_own_answers
 from parsp_mm.model.own_text import fitting, own_conversations, packaged_prompts, thinks_in_general
-from parsp_mm.protection.drift import base_answers
+from parsp_mm.protection.drift import base_answers, base_answers_about
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.objectives import matrices_of_objectives
 
@@ -42,13 +44,18 @@ class General:
 
     def memory(self, empty: Memory, anchor: Task) -> Memory:
         rows, general = list(map(self.backbone.encode, anchor.rows("train"))), empty.as_general()
-        what = [general.settings, rows, [matrix.key for matrix in matrices_of_objectives(self.backbone)]]
-        tensors = self._cached(what, lambda: general.remember(self.backbone, rows, 0).tensors)
-        return replace(empty, tensors=tensors)
+        media = list(chain(*media_requests(self.backbone, PROTECTED).values()))
+
+        def remembered() -> dict[str, Tensor]:
+            return general.remember(self.backbone, rows + with_own_answers(self.backbone, media), 0).tensors
+
+        what = [general.settings, rows, media, [matrix.key for matrix in matrices_of_objectives(self.backbone)]]
+        return replace(empty, tensors=self._cached(what, remembered))
 
     def answers(self) -> dict[str, Tensor]:
-        requests = packaged_prompts("drift")
-        return self._cached(requests, lambda: base_answers(self.backbone, requests))
+        backbone, requests, media = self.backbone, packaged_prompts("drift"), media_requests(self.backbone, MEASURED)
+        found = self._cached(requests, lambda: base_answers(backbone, requests))
+        return found | self._cached(media, lambda: base_answers_about(backbone, media)) if found and media else found
 
     def _write(self) -> dict[str, Tensor]:
         notice("The model writes its own anchor. This is done once for a base model.")
@@ -61,7 +68,8 @@ class General:
         # The same weights answer otherwise under other multipliers or another scaling of positions.
         config = {name: value for name, value in self.backbone.config.to_dict().items() if name not in BOOKKEEPING}
         prompter = self.backbone.prompter
-        key = digest(VERSION, what, self.fingerprint, config, asked, prompter.limit, prompter.settings.prompt_rule)
+        reading = asked, prompter.limit, prompter.settings.prompt_rule, self.backbone.processor_fingerprint()
+        key = digest(VERSION, what, self.fingerprint, config, reading)
         if not ranks.is_sharded():
             return ranks.on_first(lambda: cached_features(key, compute))
         if found := ranks.on_first(lambda: stored_features(key)):

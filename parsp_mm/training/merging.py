@@ -27,6 +27,7 @@ from parsp_mm.store.record import CONFLICTS, Learned, memory_file, update_file
 from parsp_mm.store.restoring import apply_updates, limit_rows, load_base
 from parsp_mm.training.checks.check import check_before_training
 from parsp_mm.training.course import Course
+from parsp_mm.training.drift_control import note_drift
 from parsp_mm.training.rebuilding import mend_memory
 from parsp_mm.training.reconciling import ROWS_ASKED, Label, conflicts, reconciling_update, rows_to_keep
 
@@ -100,7 +101,7 @@ def _pool_into(course: Course, parts: Sequence[RunFolder]) -> None:
         rows = [own for run in range(len(parts)) for own in _rows_of(course, run, labels, changes)]
         _enter_update(course, _reconciled(course, deltas, memory, [row for own in rows for row in own[ROWS_ASKED:]]))
         with course.answering():
-            record.tasks[-1].drift = course.drift()
+            note_drift(course, record.tasks[-1])
             if found := conflicts(course, labels, rows):
                 course.run.add(CONFLICTS, found)
 

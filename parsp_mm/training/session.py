@@ -32,7 +32,7 @@ from parsp_mm.store.results import Scoring
 from parsp_mm.training.checkpoints import Checkpoints
 from parsp_mm.training.corrections import Asked, rows_of_correction, still_overruled
 from parsp_mm.training.course import Course
-from parsp_mm.training.drift_control import share_within_budget, warn_of_drift
+from parsp_mm.training.drift_control import note_drift, share_within_budget, warn_of_drift
 from parsp_mm.training.handing_over import hand_over
 from parsp_mm.training.learned import OwnScore, score_own_rows, shortfall
 from parsp_mm.training.loop import TaskTrainer, Training
@@ -172,7 +172,7 @@ class Session:
                 scored = course.scorer.score_again([*earlier, entry, *anchors], course.workspace, scratch, entry.covers)
                 self._check_correction(entry, scored)
                 spill_over = self._spill_over()
-                entry.drift = course.drift()
+                note_drift(course, entry)
                 warn_of_drift(course, entry)
         course.record.tasks.append(entry)
         course.record.has_begun = True

@@ -140,8 +140,8 @@ def test_drift_is_the_divergence_from_the_base(monkeypatch):
         before, after = (one.model(tokens[None, :-1]).logits[0, start - 1 :].log_softmax(1) for one in (base, other))
         terms += (before.exp() * (before - after)).sum(dim=1).tolist()
     exact = sum(terms) / len(terms)
-    assert drift.drift(base, stored) == pytest.approx(0, abs=1e-6)
-    assert 0.9 * exact < drift.drift(other, stored) <= exact + 1e-6
+    assert drift.drift(base, stored) == pytest.approx({"text": 0}, abs=1e-6)
+    assert 0.9 * exact < drift.drift(other, stored)["text"] <= exact + 1e-6
 
 
 def test_no_update_passes_the_bound_and_the_audit_holds_it_to_that(model_folder, tmp_path, no_figures):

@@ -37,4 +37,4 @@ def test_models_with_the_same_weights_do_not_share_their_base_answers():
     assert courses[0].fingerprint == courses[1].fingerprint
     for course in courses:
         course.note_base_answers()
-        assert course.drift() == pytest.approx(0, abs=1e-5)
+        assert course.drift() == pytest.approx({"text": 0}, abs=1e-5)
