@@ -62,7 +62,7 @@ def share_within_budget(course: Course, name: str, deltas: dict[str, Delta]) -> 
     def fits(share: float) -> bool:
         with merged(course.backbone.weights, scaled(deltas, share), keep=False):
             drifts = course.drift()
-        require(drifts, "this run has no drift to hold within training.drift_budget")
+        require(bool(drifts), "this run has no drift to hold within training.drift_budget")
         return bool(max(drifts.values()) <= budget)
 
     if fits(1.0):
