@@ -21,7 +21,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def label_notes(run: RunFolder) -> list[str]:
-    """Weakest first. Of a long run, only the last task and those with a label that is never given."""
+    """Weakest first. Of a long run, only the last task and the last ones with a label that is never given."""
     notes, tasks = [], run.record.tasks
     for task in tasks:
         labels = sorted(run.labels(task), key=lambda one: (one["is_given"], one["score"]))
@@ -31,7 +31,19 @@ def label_notes(run: RunFolder) -> list[str]:
                 for one in labels
             ]
             notes.append(f"{task.name}, training rows by label: {_listed(parts)}.")
-    return notes
+    return notes[-MOST_COLUMNS:]
+
+
+def never_given_notes(run: RunFolder) -> list[str]:
+    """Of the last tasks that have such labels. The others are only named."""
+    missing = {
+        task.name: labels
+        for task in run.record.tasks
+        if (labels := [one["label"] for one in run.labels(task) if not one["is_given"]])
+    }
+    earlier, last = list(missing)[:-MOST_LOSSES], list(missing)[-MOST_LOSSES:]
+    notes = [f"{name} never gives: {_listed(missing[name])}." for name in last]
+    return notes + ([f"Earlier tasks with a label that is never given: {_listed(earlier)}."] if earlier else [])
 
 
 def weak_notes(record: Record) -> list[str]:

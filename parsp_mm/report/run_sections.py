@@ -8,7 +8,7 @@ from parsp_mm.model.encoders import is_in_encoder
 from parsp_mm.protection.capacity import capacity_warnings
 from parsp_mm.report.confidence import confidence
 from parsp_mm.report.figures import COLOURS, heatmap, lines, panels
-from parsp_mm.report.findings import findings
+from parsp_mm.report.findings import findings, never_given_notes
 from parsp_mm.report.merges import merge
 from parsp_mm.report.summary import (
     MOST_COLUMNS,
@@ -36,14 +36,9 @@ ANCHORS_PER_FIGURE = 3
 def learned_and_lost(run: RunFolder) -> Section | None:
     if not run.record.tasks:
         return None
-    missing = [
-        f"{task.name} never gives: {', '.join(labels)}."
-        for task in run.record.tasks
-        if (labels := [one["label"] for one in run.labels(task) if not one["is_given"]])
-    ]
-    text = "\n".join(["Training rows are scored just after their task is learned.", *missing, *findings(run)])
+    notes = [*findings(run), *never_given_notes(run), "Training rows are scored just after their task is learned."]
     tables = [table for table in (task_table(run.record), labels_table(run)) if table.rows]
-    return Section("Learned and lost", text, tables=tables)
+    return Section("Learned and lost", "\n".join(notes), tables=tables)
 
 
 def scores(run: RunFolder) -> Section | None:

@@ -1,13 +1,14 @@
 """What a run says that it learned, lost and did not measure, and what it does not give away."""
 
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 import tiny
 from parsp_mm import Example, Learner, Task
-from parsp_mm.report.findings import findings
+from parsp_mm.report.findings import findings, never_given_notes
 from parsp_mm.report.tables import without_folders
 from parsp_mm.report.terminal import print_run
 from parsp_mm.store.folder import RunFolder
@@ -46,6 +47,14 @@ def test_training_rows_are_scored_by_label_and_one_never_given_is_named(
     assert f'Never given: big. "{rows[0].prompt}" gets "warm", not "big"' in err
     assert "colours never gives: big" in page
     assert "No test rows: colours. Only the training rows were scored" in out and "Forget" not in out
+
+
+def test_a_long_run_spells_out_only_its_last_labels_that_are_never_given():
+    record = SimpleNamespace(tasks=[SimpleNamespace(name=f"t{number}") for number in range(100)])
+    run = SimpleNamespace(record=record, labels=lambda _: [{"label": "big", "is_given": False}])
+    *last, others = never_given_notes(run)
+    assert last == [f"t{number} never gives: big." for number in range(95, 100)]
+    assert others.endswith("t8, t9 and 85 more.")
 
 
 def test_documents_and_sentences_are_scored_and_not_quoted(tmp_path, capsys, no_figures):
