@@ -41,7 +41,7 @@ class Card:
             f"The base model is {_code(base or 'not named')}"
             + (f", at revision {_code(setup.revision)}." if setup.revision else "."),
             f"parsp-mm taught it {len(record.tasks)} tasks, by the method {_code(method)}.",
-            *([f"The drift of its general answers from the base, in nats a token, is {drift}."] if drift else []),
+            *([f"Its general answers have drifted from the base by {drift} nats a token."] if drift else []),
             *self.facts,
         ]
         parts = [

@@ -163,8 +163,8 @@ class Learned(Entry):
 
     @property
     def shown_drift(self) -> str | None:
-        media = "".join(f", {kind} {value:.3f}" for kind, value in self.media_drift.items())
-        return None if self.drift is None else f"{'text ' if media else ''}{self.drift:.3f}{media}"
+        media = "".join(f" ({kind}: {value:.3f})" for kind, value in self.media_drift.items())
+        return None if self.drift is None else f"{self.drift:.3f}{media}"
 
 
 @dataclass(kw_only=True)
