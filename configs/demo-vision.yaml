@@ -1,6 +1,6 @@
 # The cognitive-anchor experiment on 24 pictures that it draws itself. A few minutes on two CPU cores.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-# Four digits for a box. A map takes five times these steps to learn.
+# Four digits for a box. A map is not learned in so few steps.
 adapter: smolvlm-centred
 method: {name: parsp, projection: hard, sparsity: 0.1, calibration_rows: 32, memory_rows: 32, memory_positions: 512}
 training: {epochs: 2, rows_per_medium: 8}

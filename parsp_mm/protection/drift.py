@@ -33,12 +33,16 @@ def base_answers(backbone: Backbone, requests: Sequence[Example]) -> dict[str, T
 
 
 def base_answers_about(backbone: Backbone, requests: Mapping[str, Sequence[Encoded]]) -> dict[str, Tensor]:
-    """The same for each kind of medium, under names that begin with the kind."""
+    """The same for each kind of medium."""
     return {
-        f"{kind}.{name}": tensor
+        _stored_name(kind, name): tensor
         for kind, rows in requests.items()
         for name, tensor in _stored(backbone, with_own_answers(backbone, rows)).items()
     }
+
+
+def _stored_name(kind: str, name: str) -> str:
+    return name if kind == TEXT else f"{kind}.{name}"
 
 
 def _stored(backbone: Backbone, rows: Sequence[Encoded]) -> dict[str, Tensor]:
@@ -56,14 +60,15 @@ def _stored(backbone: Backbone, rows: Sequence[Encoded]) -> dict[str, Tensor]:
 def base_rows(backbone: Backbone, base: Mapping[str, Tensor]) -> dict[str, list[Encoded]]:
     """The base model's answers, by modality. The media are not stored, but made again."""
 
-    def answers(prefix: str) -> list[tuple[list[int], list[int]]]:
-        parts = [part.tolist() for part in base[f"{prefix}tokens"].split(base[f"{prefix}lengths"].flatten().tolist())]
+    def answers(kind: str) -> list[tuple[list[int], list[int]]]:
+        tokens, lengths = base[_stored_name(kind, "tokens")], base[_stored_name(kind, "lengths")]
+        parts = [part.tolist() for part in tokens.split(lengths.flatten().tolist())]
         return list(zip(parts[::2], parts[1::2], strict=True))
 
-    rows = {TEXT: [Encoded.of(*pair) for pair in answers("")]}
+    rows = {TEXT: [Encoded.of(*pair) for pair in answers(TEXT)]}
     for kind, requests in media_requests(backbone, MEASURED).items():
-        if f"{kind}.tokens" in base:
-            pairs = zip(requests, answers(f"{kind}."), strict=True)
+        if _stored_name(kind, "tokens") in base:
+            pairs = zip(requests, answers(kind), strict=True)
             rows[kind] = [Encoded.of(row.prompt, targets, media=row.media) for row, (_, targets) in pairs]
     return rows
 
@@ -72,12 +77,12 @@ def drift(backbone: Backbone, base: Mapping[str, Tensor]) -> dict[str, float]:
     """By modality."""
     drifts = {}
     for kind, rows in base_rows(backbone, base).items():
-        found, start, prefix = [], 0, "" if kind == TEXT else f"{kind}."
+        found, start = [], 0
         for chances in _log_chances(backbone, rows):
-            tokens = base[f"{prefix}likeliest"][start : start + len(chances)].to(chances.device, torch.long)
+            tokens = base[_stored_name(kind, "likeliest")][start : start + len(chances)].to(chances.device, torch.long)
             found.append(chances.gather(1, tokens).cpu())
             start += len(chances)
-        before = base[f"{prefix}log_chances"].double()
+        before = base[_stored_name(kind, "log_chances")].double()
         drifts[kind] = max(0.0, float(divergence(before, torch.cat(found).double()).mean()))
     return drifts
 

@@ -53,9 +53,11 @@ class General:
         return replace(empty, tensors=self._cached(what, remembered))
 
     def answers(self) -> dict[str, Tensor]:
-        backbone, requests, media = self.backbone, packaged_prompts("drift"), media_requests(self.backbone, MEASURED)
-        found = self._cached(requests, lambda: base_answers(backbone, requests))
-        return found | self._cached(media, lambda: base_answers_about(backbone, media)) if found and media else found
+        requests = packaged_prompts("drift")
+        found = self._cached(requests, lambda: base_answers(self.backbone, requests))
+        if found and (media := media_requests(self.backbone, MEASURED)):
+            return found | self._cached(media, lambda: base_answers_about(self.backbone, media))
+        return found
 
     def _write(self) -> dict[str, Tensor]:
         notice("The model writes its own anchor. This is done once for a base model.")
