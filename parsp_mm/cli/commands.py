@@ -57,7 +57,7 @@ def run(
     from parsp_mm.report.terminal import print_comparison, print_run
     from parsp_mm.studies.grid import dry_run, plan_runs, run_cells
 
-    cells = plan_runs(config, assignments or [])
+    cells = plan_runs(config, assignments or [], out)
     if dry or out is None:
         return print_table(dry_run(cells, out))
     runs, failures = run_cells(cells, out)
@@ -79,7 +79,7 @@ def _run_apart(name: str, assignments: list[str], out: Path, numbers: Sequence[i
     from parsp_mm.studies.apart import teach_apart
     from parsp_mm.studies.grid import plan_runs
 
-    cell, *_ = plan_runs(name, assignments)
+    cell, *_ = plan_runs(name, assignments, out)
     require(not cell.folder, "a grid's runs are apart already; leave out --parts")
     if merged := teach_apart(cell.config, out, numbers, count):
         print_run(RunFolder.open(merged), merged)

@@ -15,7 +15,7 @@ from parsp_mm.scratch import Scratch
 from parsp_mm.section import Table
 from parsp_mm.store.folder import RunFolder, holds_run, locked, runs_in_grid
 from parsp_mm.studies.config import Config, parse_config, typed
-from parsp_mm.studies.config_file import assign, find_config, read_config, with_assignments
+from parsp_mm.studies.config_file import assign, find_config, packaged_configs, read_config, with_assignments
 from parsp_mm.studies.estimate import COLUMNS, estimate_memory
 from parsp_mm.studies.joining import takes_media, with_joined_model
 from parsp_mm.studies.reteaching import config_of, require_same_rows
@@ -45,8 +45,10 @@ class Cell:
     """Within the output folder; empty for a config without a grid."""
 
 
-def plan_runs(name: str, assignments: Sequence[str] = ()) -> list[Cell]:
-    if holds_run(Path(name)):
+def plan_runs(name: str, assignments: Sequence[str] = (), out: Path | None = None) -> list[Cell]:
+    # `parsp run demo --out demo` means the packaged config the second time too.
+    is_resumed = out is not None and out.resolve() == Path(name).resolve() and name in packaged_configs()
+    if holds_run(Path(name)) and not is_resumed:
         with naming(name):
             config = parse_config(with_assignments(config_of(run := RunFolder.open(name)), assignments), Path.cwd())
             require_same_rows(config, run)

@@ -11,6 +11,7 @@ from parsp_mm import Example, Learner, ParspError, Task
 from parsp_mm.scratch import Scratch
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
+from parsp_mm.studies.grid import plan_runs
 from parsp_mm.training.learned import is_in_doubt
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -173,3 +174,12 @@ def test_a_changed_tokenizer_is_refused_and_a_changed_template_or_wording_is_not
 )
 def test_a_low_score_is_no_sign_of_failure_where_most_rows_earn_part_of_one(scores, is_doubted):
     assert is_in_doubt([{"score": score, "weight": 1} for score in scores]) == is_doubted
+
+
+def test_a_packaged_config_resumes_in_a_folder_of_its_own_name(run_copy, monkeypatch):
+    monkeypatch.chdir(run_copy.parent)
+    run_copy.rename("demo")
+    (packaged,) = plan_runs("demo", out=Path("demo"))
+    (taught_again,) = plan_runs("demo", out=Path("new"))
+    assert packaged.config.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert [task.name for task in taught_again.config.tasks] == ["colours", "animals"]
