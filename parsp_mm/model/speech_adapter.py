@@ -16,6 +16,8 @@ REQUESTS = (
     *("What can be heard?", "Write down the words.", "Is someone talking?", "Describe this recording."),
     *("Transcribe the audio.", "What is this sound?", "Which language is this?", "Is it music?"),
     *("Who is speaking?", "How does the speaker feel?", "Translate it into English.", "Summarise the clip."),
+    *("How many voices are there?", "What is being said?", "Is it loud or quiet?", "Where was this recorded?"),
+    *("Repeat what you hear.", "What is it about?", "Is there any noise?", "Answer the speaker."),
 )
 
 

@@ -9,7 +9,7 @@ from parsp_mm import Learner
 from parsp_mm.data.media.images import load_image
 from parsp_mm.data.media.made_up import RATE, babble, collage
 from parsp_mm.data.media.sounds import load_sound
-from parsp_mm.model.own_media import MEASURED, media_requests
+from parsp_mm.model.own_media import MEASURED, PROTECTED, media_requests
 from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection import drift
 
@@ -23,6 +23,13 @@ def test_a_seed_gives_the_media_that_stored_runs_were_measured_on():
     assert [load_sound(babble(seed), RATE).std() for seed in MEASURED] == pytest.approx(
         [0.09492, 0.05529, 0.1071, 0.07983], abs=1e-4
     )
+
+
+@pytest.mark.parametrize(("kind", "family"), FAMILIES)
+def test_drift_is_measured_on_wordings_that_are_not_protected(kind, family):
+    asked = tiny_media.adapter(family).made_up_requests
+    measured, protected = ({row.prompt for row in asked(seeds)[kind]} for seeds in (MEASURED, PROTECTED))
+    assert measured and not measured & protected
 
 
 @pytest.mark.parametrize(("kind", "family"), FAMILIES)
