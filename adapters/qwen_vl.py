@@ -30,6 +30,23 @@ class _QwenVision(VisionAdapter):
     def load_processor(cls, name: str, options: Mapping[str, Any]) -> Any:
         return super().load_processor(name, with_size_first(options))
 
+    def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        if size not in self._seen_sizes:
+            # Asked of the processor, whose limits can be set in several ways.
+            images, blank = self.processor.image_processor, torch.zeros(3, size[1], size[0], dtype=torch.uint8)
+            _, height, width = images([blank], input_data_format="channels_first")["image_grid_thw"][0]
+            self._seen_sizes[size] = int(width) * images.patch_size, int(height) * images.patch_size
+        return self._seen_sizes[size]
+
+    def grid_by_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        images, (width, height) = self.processor.image_processor, self.seen_size(size)
+        side = images.patch_size * images.merge_size
+        return width // side, height // side
+
+    @cached_property
+    def _seen_sizes(self) -> dict[tuple[int, int], tuple[int, int]]:
+        return {}
+
 
 @register_adapter("qwen2_vl")
 class Qwen2Vl(_QwenVision):
@@ -54,18 +71,6 @@ class Qwen25Vl(_QwenVision):
         scale="resized",
     )
     affordance = Convention(prompt=POINT_PROMPT, numbers="[#, #]", answer=JSON_POINT, scale="resized")
-
-    def seen_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        if size not in self._seen_sizes:
-            # Asked of the processor, whose limits can be set in several ways.
-            images, blank = self.processor.image_processor, torch.zeros(3, size[1], size[0], dtype=torch.uint8)
-            _, height, width = images([blank], input_data_format="channels_first")["image_grid_thw"][0]
-            self._seen_sizes[size] = int(width) * images.patch_size, int(height) * images.patch_size
-        return self._seen_sizes[size]
-
-    @cached_property
-    def _seen_sizes(self) -> dict[tuple[int, int], tuple[int, int]]:
-        return {}
 
 
 @register_adapter("qwen3_vl", "qwen3_vl_moe")
@@ -92,5 +97,7 @@ class QwenHybridWithVision(_QwenVision, QwenHybrid):
     """Places run from 0 to 1000."""
 
     is_text_first = True
+    # Its passes do not show where heads attend.
+    grid_by_size = VisionAdapter.grid_by_size  # type: ignore[assignment]
     grounding = Qwen3Vl.grounding
     affordance = Qwen3Vl.affordance

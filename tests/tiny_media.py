@@ -17,6 +17,7 @@ from parsp_mm.adapters.flm_audio_model import FlmProcessor
 from parsp_mm.adapters.joined_speech_model import JoinedProcessor
 from parsp_mm.adapters.recent import LEAST_VERSION
 from parsp_mm.model.loading import bind
+from parsp_mm.model.media_backbone import FOR_DECODER
 
 SPECIAL = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"),
@@ -361,5 +362,6 @@ def eager_attentions(backbone, row):
     """By layer, from transformers' own plain attention, which the model keeps."""
     backbone.model.set_attn_implementation("eager")
     with torch.no_grad(), backbone.batch([row], plain=True) as batch:
-        inputs = {key: batch.inputs[key] for key in ("inputs_embeds", "attention_mask")}
-        return backbone.decoder_module(**inputs, output_attentions=True).attentions
+        inputs = {key: value for key, value in batch.inputs.items() if key != "use_cache"}
+        further = inputs.pop(FOR_DECODER, {})
+        return backbone.decoder_module(**inputs, **further, output_attentions=True).attentions

@@ -49,8 +49,7 @@ class Boxes(Objective):
 
     def units(self, most: float = 1.0) -> Region:
         adapter = self.backbone.adapter
-        has_grid = isinstance(adapter, VisionAdapter) and type(adapter).grid is not VisionAdapter.grid
-        return taught_region(self.backbone, most) if has_grid else {}
+        return taught_region(self.backbone, most) if isinstance(adapter, VisionAdapter) and adapter.has_grid else {}
 
     def blocks(self) -> Sequence[Block]:
         units = self.units()

@@ -58,9 +58,12 @@ class Pictures(Part):
         return replace(prediction, box=convention.read(prediction.text, size, self.adapter.seen_size(size)))
 
     def focus(self, example: Example, placeholders: int) -> tuple[float, ...]:
-        if not (example.box and (grid := self.adapter.grid(placeholders))):
+        if not example.box:
             return ()
-        cells = covered(example.box, image_size(example.files[0][1]), grid).flatten()
+        size = image_size(example.files[0][1])
+        if not (grid := self.adapter.grid(placeholders) or self.adapter.grid_by_size(size)):
+            return ()
+        cells = covered(example.box, size, grid).flatten()
         return tuple(cells.tolist()) if cells.any() else ()
 
     def probes(self) -> list[Example]:
@@ -117,3 +120,12 @@ class VisionAdapter(MediaAdapter):
     def grid(self, placeholders: int) -> Size | None:
         """The columns and rows in which a picture's tokens cover all of it. With them, training shows where to look."""
         return None
+
+    def grid_by_size(self, size: Size) -> Size | None:
+        """The same, where they follow the picture's own size."""
+        return None
+
+    @property
+    def has_grid(self) -> bool:
+        kind = type(self)
+        return (kind.grid, kind.grid_by_size) != (VisionAdapter.grid, VisionAdapter.grid_by_size)
