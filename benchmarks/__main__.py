@@ -7,7 +7,7 @@ from functools import partial
 
 from parsp_mm.errors import ParspError, require, unknown
 
-from . import gpu, knowledge, ladder, life, long_runs, memory, parts, scale, shipping, whole_task
+from . import cliffs, gpu, knowledge, ladder, life, long_runs, memory, parts, scale, shipping, whole_task
 from .harness import Results, show
 
 BENCHMARKS: dict[str, Callable[..., Results]] = {
@@ -32,6 +32,7 @@ BENCHMARKS: dict[str, Callable[..., Results]] = {
     "estimates": memory.estimates,
     "run-size": long_runs.folder_size,
     "opening": long_runs.opening,
+    "cliffs": cliffs.sweeps,
     "facts": knowledge.spread_of_facts,
     "corrections": life.corrections,
     "corrections-lora": partial(life.corrections, method="lora"),
