@@ -44,6 +44,10 @@ def losses_of(learner, tasks):
 def little_work(monkeypatch):
     monkeypatch.setattr("parsp_mm.methods.parsp.LEAST_STEPS", 1)
     monkeypatch.setattr("parsp_mm.training.loop.EPOCHS", 2)
+    # Each token that a model writes is a pass, and a simulated pass is slow.
+    for module in ("protection.drift", "model.own_text", "model.own_media", "training.spill_over"):
+        monkeypatch.setattr(f"parsp_mm.{module}.ANSWER_TOKENS", 3)
+    monkeypatch.setattr("parsp_mm.protection.look_alikes.REQUEST_TOKENS", 2)
 
 
 @pytest.fixture(autouse=True)
