@@ -1,6 +1,5 @@
-"""Requests that begin as a task's do but are about something else, and that must be answered as before."""
+"""Requests that could be taken for a task's but are about something else, and that must be answered as before."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -15,28 +14,42 @@ from parsp_mm.protection.drift import likeliest
 
 # Within a user's turn, a small chat model ends the request at once.
 QUIZ = "Quiz questions\n- Who wrote Hamlet?\n- How deep is the Pacific Ocean?\n- "
+SMALL_TALK = "Small talk\n- Nice weather today, isn't it?\n- Can you recommend a film?\n- I love your shoes!\n-"
 REQUEST_TOKENS, ANSWER_TOKENS = 12, 16
 REQUESTS, HELD_TOKENS = 128, 16
 
 
 def written_requests(backbone: Backbone, openings: Sequence[str], count: int, seed: int) -> list[tuple[str, Encoded]]:
     """The model finishes each opening as a question of general knowledge."""
-    prompter, begun = backbone.prompter, list(islice(cycle(openings), count))
-    prompts = [prompter.tokens(QUIZ + opening) for opening in begun]
+    begun = list(islice(cycle(openings), count))
+    endings = _line_endings(backbone, [QUIZ + opening for opening in begun], seed)
+    texts = [opening + end.partition("?")[0].rstrip() + "?" for opening, end in zip(begun, endings, strict=False)]
+    return _requests(backbone, texts)
+
+
+def _small_talk(backbone: Backbone, count: int, seed: int) -> list[tuple[str, Encoded]]:
+    """A short remark to the assistant is as near to a taught request as any quiz question is."""
+    return _requests(backbone, [line.strip() for line in _line_endings(backbone, [SMALL_TALK] * count, seed)])
+
+
+def _line_endings(backbone: Backbone, texts: Sequence[str], seed: int) -> list[str]:
+    """Empty where they would not fit."""
+    prompts = list(map(backbone.prompter.tokens, texts))
     if not prompts or max(map(len, prompts)) + REQUEST_TOKENS > backbone.context:
         return []
     endings = continued(backbone, prompts, REQUEST_TOKENS, torch.Generator().manual_seed(seed))
-    texts = [prompter.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in endings]
-    texts = [opening + re.split(r"[?\n]", text)[0].rstrip() + "?" for opening, text in zip(begun, texts, strict=True)]
-    return [
-        (one.prompt, row) for one, row in fitting(backbone, list(map(Example, dict.fromkeys(texts))), ANSWER_TOKENS)
-    ]
+    return [backbone.prompter.tokenizer.decode(one, skip_special_tokens=True).partition("\n")[0] for one in endings]
+
+
+def _requests(backbone: Backbone, texts: Sequence[str]) -> list[tuple[str, Encoded]]:
+    examples = [Example(text) for text in dict.fromkeys(texts) if text]
+    return [(one.prompt, row) for one, row in fitting(backbone, examples, ANSWER_TOKENS)]
 
 
 def look_alikes(backbone: Backbone, openings: Sequence[str], rows: Sequence[Encoded], seed: int) -> list[Encoded]:
     taught = {row.prompt for row in rows}
-    prompts = [row.prompt for _, row in written_requests(backbone, openings, REQUESTS, seed)]
-    return answered_as_now(backbone, [prompt for prompt in prompts if prompt not in taught], ANSWER_TOKENS)
+    written = written_requests(backbone, openings, REQUESTS, seed) + _small_talk(backbone, REQUESTS // 2, seed)
+    return answered_as_now(backbone, [row.prompt for _, row in written if row.prompt not in taught], ANSWER_TOKENS)
 
 
 def answered_as_now(backbone: Backbone, prompts: Sequence[tuple[int, ...]], tokens: int) -> list[Encoded]:

@@ -257,7 +257,8 @@ class TaskTrainer:
     @ranks.in_step()
     def _backward(self, accelerator: Accelerator, objective: nn.Module, rows: list[Encoded]) -> Tensor:
         # Divided by the targets of the whole step, so that splitting it into batches changes no row's weight.
-        targets = sum(len(row.targets) for row in rows)
+        # Held rows teach nothing. If they counted, each would make the penalty weigh more against the task.
+        targets = sum(len(row.targets) for row in rows if not row.held)
         kept = self.update.kept_prompts
         # Answers alone take so little memory that a step can be one pass.
         size = self.settings.batch_size or (len(rows) if kept and kept.holds(rows) else BATCH_SIZE)

@@ -4,7 +4,7 @@ import torch
 import tiny
 from parsp_mm import Example, Task
 from parsp_mm.model.own_text import continued
-from parsp_mm.protection.look_alikes import HELD_TOKENS, answered_as_now
+from parsp_mm.protection.look_alikes import HELD_TOKENS, answered_as_now, look_alikes
 from parsp_mm.protection.objectives import Objective
 from parsp_mm.report.findings import findings
 from parsp_mm.training.corrections import outdated_rows
@@ -62,6 +62,25 @@ def test_a_held_row_costs_its_divergence_from_the_model_as_it_was():
     with after.batch([taught, held]) as batch:
         loss = Objective(after).loss(batch, torch.zeros(len(batch.targets)))
     torch.testing.assert_close(loss, plain + (old * (old / new).log()).sum(), rtol=1e-3, atol=1e-3)
+
+
+def test_held_rows_do_not_dilute_a_tasks_own_loss(monkeypatch):
+    def first_loss():
+        learner = tiny.learner(training={"epochs": 1})
+        learner.learn(Task("colours", tiny.examples("colours", 32)))
+        return learner._course.record.tasks[0].losses[0]
+
+    alone = first_loss()
+    prompts = [tiny.adapter().encode(row).prompt for row in tiny.examples("animals", 8)]
+    monkeypatch.setattr(Objective, "made_up", lambda self, *_: answered_as_now(self.backbone, prompts, 8))
+    assert first_loss() == pytest.approx(alone, rel=1e-3)
+
+
+def test_small_talk_is_held_beside_questions_that_begin_as_the_tasks_do():
+    backbone = tiny.adapter()
+    rows = look_alikes(backbone, ["whale"], [], 0)
+    assert all(row.held for row in rows)
+    assert {"user\nwhale" in backbone.prompter.decode(row.prompt) for row in rows} == {True, False}
 
 
 def test_a_correction_says_whether_the_overruled_answer_is_still_given():
