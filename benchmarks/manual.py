@@ -163,7 +163,9 @@ def merging(rows: Sequence[Row]) -> str:
 
     rows = sorted(rows, key=lambda row: row["stream"])
     lines = [{name: row.get(key) for key, name in first.items()} | {"Also": further(row)} for row in rows]
-    return _paragraphs(table(lines, 3), _commands(row["command"] for row in rows))
+    contenders = {row["contender"] for row in rows}
+    commands = (" ".join(word for word in row["command"].split() if word not in contenders) for row in rows)
+    return _paragraphs(table(lines, 3), _commands(commands))
 
 
 def benchmark(entry: Row) -> str:
