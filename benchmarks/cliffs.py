@@ -28,7 +28,8 @@ def _filler(words: int) -> str:
 
 
 def _reworded(task: Task, change: Callable[[Example], Example]) -> Task:
-    return Task(task.name, *(list(map(change, task.rows(split))) for split in ("train", "test")))
+    train, test = (list(map(change, task.rows(split))) for split in ("train", "test"))
+    return Task(task.name, train, test)
 
 
 def _with_answers_of(tokens: int) -> Task:
