@@ -97,7 +97,5 @@ class QwenHybridWithVision(_QwenVision, QwenHybrid):
     """Places run from 0 to 1000."""
 
     is_text_first = True
-    # Its passes do not show where heads attend.
-    grid_by_size = VisionAdapter.grid_by_size  # type: ignore[assignment]
     grounding = Qwen3Vl.grounding
     affordance = Qwen3Vl.affordance

@@ -28,8 +28,14 @@ ROWS_FOR_TRIMMING = 256
 class Boxes(Objective):
     reaches_prompts = True
 
+    @property
+    def _can_watch(self) -> bool:
+        """Only a pass over a tree of tokens shows where heads attend."""
+        adapter = self.backbone.adapter
+        return isinstance(adapter, VisionAdapter) and adapter.has_grid and self.backbone.can_share(1)
+
     def suits(self, rows: Sequence[Encoded]) -> bool:
-        return self.weight > 0 and any(row.focus for row in rows)
+        return self.weight > 0 and self._can_watch and any(row.focus for row in rows)
 
     def as_trained(self, rows: Sequence[Encoded]) -> list[Encoded]:
         return [with_decoy(self.backbone, row) for row in rows]
@@ -48,8 +54,7 @@ class Boxes(Objective):
         return min(MOST_MAP_EPOCHS, math.ceil(MAP_STEPS / steps_per_epoch)) if has_maps else 1
 
     def units(self, most: float = 1.0) -> Region:
-        adapter = self.backbone.adapter
-        return taught_region(self.backbone, most) if isinstance(adapter, VisionAdapter) and adapter.has_grid else {}
+        return taught_region(self.backbone, most) if self._can_watch else {}
 
     def blocks(self) -> Sequence[Block]:
         units = self.units()
