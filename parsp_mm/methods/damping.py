@@ -10,17 +10,17 @@ import torch
 
 from parsp_mm import ranks
 from parsp_mm.console import notice
-from parsp_mm.hashing import sample
+from parsp_mm.hashing import derive_seed, sample
 from parsp_mm.methods.method import Lesson
 from parsp_mm.model.batches import Encoded, across_answers
 from parsp_mm.model.blocks import Block, Matrix, Slice
 from parsp_mm.model.prompt_passes import keep_prompts
-from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
-from parsp_mm.protection.gains import held_out_gains
+from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions, gains
 from parsp_mm.protection.inherited import inherited_rows
 from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.neighbours import amended_sentences, misplaced_labels, neighbours
 from parsp_mm.protection.observing import answer_inputs, observe
+from parsp_mm.protection.region import Region, counted
 from parsp_mm.protection.rehearsal import made_up_rows
 from parsp_mm.protection.tiles import Moment
 
@@ -43,7 +43,6 @@ class Damping:
     is_random: bool
     directions: int
     stiffness: float
-    margin: float
     max_disturbance: float
     rehearsed_rows: int
     calibration_rows: int
@@ -67,27 +66,15 @@ class Damping:
         offered, read = [block.output for block in blocks], some + made_up if kept else some
         with backbone.keeping(kept):
             inputs = answer_inputs(backbone, offered, read, memory.positions, lesson.seed)
-        found = self._directions(lesson, memory, inputs, offered, some)
-
-        def layers(some: Sequence[Block]) -> list[DampedLayer]:
-            matrices = [block.output for block in some]
-            entries = sum(one.rows * len(found[one.key].old_shares) for one in matrices)
-            # So that the default rate is the same step on a model of any size.
-            unit = STEP / (self.default_rate * math.sqrt(entries))
-            return [DampedLayer(_whole(one), found[one.key], memory.sketch(one.key), unit) for one in matrices]
-
-        chosen = blocks
-        if not objective.memorises:
-            with backbone.keeping(kept):
-                gains = dict(zip(blocks, self._gains(lesson, layers(blocks), read), strict=True))
-            best = sorted(blocks, key=gains.__getitem__, reverse=True)[: math.ceil(self.region_share * len(blocks))]
-            chosen = [block for block in blocks if block in best]
+        region, found = self._directions(lesson, memory, inputs, blocks, some)
+        entries = sum(one.rows * len(found[one.key].old_shares) for one in offered)
+        # So that the default rate is the same step on a model of any size.
+        unit = STEP / (self.default_rate * math.sqrt(entries))
+        layers = [DampedLayer(_whole(one), found[one.key], memory.sketch(one.key), unit) for one in offered]
         price = PRICE * self.stiffness * (CORRECTING if lesson.corrects else 1)
-        update = DampedUpdate(layers(chosen), price, math.inf if lesson.corrects else self.max_disturbance)
-        update.region = {block.key: list(range(block.units)) for block in chosen}
-        update.made_up, update.kept_prompts = made_up, kept
-        counts = [sum(block.kind == kind for block in chosen) for kind in ("attention", "ffn")]
-        notice(f"  region: what the heads of {counts[0]} layers and the neurons of {counts[1]} write")
+        update = DampedUpdate(layers, price, math.inf if lesson.corrects else self.max_disturbance)
+        update.region, update.made_up, update.kept_prompts = region, made_up, kept
+        notice(f"  region: what {counted(region)} write")
         return update
 
     def made_up(self, lesson: Lesson, memory: Moments) -> list[Encoded]:
@@ -105,9 +92,9 @@ class Damping:
         lesson: Lesson,
         memory: Moments,
         inputs: dict[Matrix, torch.Tensor],
-        offered: Sequence[Matrix],
+        blocks: Sequence[Block],
         rows: Sequence[Encoded],
-    ) -> dict[str, Directions]:
+    ) -> tuple[Region, dict[str, Directions]]:
         """The task's own prompts count as old. A change that they feel would reach all that shares a word with them."""
         targets = sum(len(row.targets) for row in set(lesson.rows))
         rank = math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets))
@@ -116,7 +103,8 @@ class Damping:
             rank = len(
                 {(row.tokens[at], row.targets) if row.subject else (row, at) for row in rows for at in row.keyed}
             )
-        backbone, found = lesson.adapter, {}
+        backbone, by_output, region, found = lesson.adapter, {block.output: block for block in blocks}, {}, {}
+        offered = list(by_output)
         renames = lesson.corrects and not lesson.objective.memorises
         others = misplaced_labels(backbone, rows) if renames else lesson.objective.held(rows)
         beside = answer_inputs(backbone, offered, others, memory.positions, lesson.seed) if others else {}
@@ -127,13 +115,18 @@ class Damping:
                 held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held))
             felt = [memory.moment(matrix, "gradients"), Moment.of(own.gradients)]
-            found[matrix.key] = Directions.find(own.answers, old, felt, min(rank, self.directions), lesson.seed)
-        return ranks.gather_layers(found)
+            block = by_output[matrix]
+            region[block.key] = self._units(lesson, block, own.answers, old)
+            columns, count = block.columns_of(region[block.key]), min(rank, self.directions)
+            found[matrix.key] = Directions.find(own.answers, old, felt, count, lesson.seed, columns)
+        gathered = ranks.gather_layers(region)
+        return {block.key: gathered[block.key] for block in blocks}, ranks.gather_layers(found)
 
-    def _gains(self, lesson: Lesson, layers: Sequence[DampedLayer], rows: Sequence[Encoded]) -> list[float]:
-        if self.is_random or self.region_share == 1:
-            return [random.Random(lesson.seed + at).random() for at in range(len(layers))]
-        return ranks.once(partial(held_out_gains, lesson.objective, layers, rows, self.margin, lesson.seed))
+    def _units(self, lesson: Lesson, block: Block, new: torch.Tensor, old: Moment) -> list[int]:
+        count = block.units if lesson.objective.memorises else math.ceil(self.region_share * block.units)
+        if self.is_random:
+            return sorted(random.Random(derive_seed(lesson.seed, block.key)).sample(range(block.units), count))
+        return sorted(gains(new, old).view(block.units, -1).sum(dim=1).topk(count).indices.tolist())
 
 
 def _whole(matrix: Matrix) -> Slice:

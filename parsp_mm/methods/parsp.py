@@ -20,7 +20,7 @@ from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, Release
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.objectives import Objective
-from parsp_mm.protection.region import Region, attributed_region, random_region, region_size, region_slices
+from parsp_mm.protection.region import Region, attributed_region, counted, random_region, region_size, region_slices
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
@@ -50,7 +50,7 @@ class Parsp(Method):
     layer_share: float = 0.5
     """The share of the layers, from the top, that are remembered and that a task may train."""
     region_share: float = 0.75
-    """The share of those layers' attention and FFN blocks that one task trains."""
+    """The share of each of those layers' neurons, and of its heads, that one task trains."""
     directions: int = 256
     """The most directions of each matrix's inputs that a task may learn in."""
     stiffness: float = 100.0
@@ -194,7 +194,7 @@ class Parsp(Method):
     def trained_weights(self, backbone: Backbone) -> int:
         if self._is_damped:
             widths = sum(block.output.rows for block in upper_blocks(backbone, self.layer_share))
-            return round(self.directions * self.region_share * widths)
+            return self.directions * widths
         return round((self.sparsity or SPARSITY) * backbone.size)
 
     def changed_weights(self, backbone: Backbone) -> int:
@@ -243,11 +243,8 @@ class Parsp(Method):
     def _begin_hard(self, lesson: Lesson) -> Update:
         backbone = lesson.adapter
         region: Region = lesson.scratch.cached_json("region", lambda: self._find_region(lesson))
-        counts = [sum(len(region[key]) for key in region if key.endswith(kind)) for kind in ("ffn", "attention")]
-        notice(
-            f"  region: {counts[0]} neurons and {counts[1]} heads, "
-            f"{region_size(backbone, region) / backbone.size:.2%} of the layers' weights"
-        )
+        share = region_size(backbone, region) / backbone.size
+        notice(f"  region: {counted(region)}, {share:.2%} of the layers' weights")
         if backbone.encoder_blocks:
             find = partial(encoder_region, backbone, lesson.rows, self.sparsity or SPARSITY, lesson.seed)
             region |= lesson.scratch.cached_json("encoder-region", find)
@@ -261,7 +258,6 @@ class Parsp(Method):
             is_random=self.mask == "random",
             directions=self.directions,
             stiffness=self.stiffness,
-            margin=self.margin,
             max_disturbance=self.max_disturbance,
             rehearsed_rows=self.rehearsed_rows,
             calibration_rows=self.calibration_rows,

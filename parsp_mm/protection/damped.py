@@ -32,16 +32,26 @@ class Directions:
     """[tiles, side, side]: the inverse root of the gradients' moment, which makes what answers feel most dear."""
 
     @classmethod
-    def find(cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int) -> Self:
-        """Where the new inputs are strongest against the old ones: generalised eigenvectors."""
+    def find(cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int, columns: Tensor) -> Self:
+        """Where the new inputs are strongest against the old ones, in these columns: generalised eigenvectors."""
         width = new.shape[1]
-        root = old.root(RIDGE * float(new.square().sum()) / width).float()
-        whitened = torch.linalg.solve_triangular(root, tiled(new.T), upper=False).flatten(0, 1)[:width]
+        is_read = new.new_zeros(width, 1).index_fill(0, columns.to(new.device), 1)
+        root = old.within(is_read).root(_ridge(new)).float()
+        whitened = torch.linalg.solve_triangular(root, tiled(new.T * is_read), upper=False).flatten(0, 1)[:width]
         with seeded(seed, new.device):
-            left, values, _ = torch.svd_lowrank(whitened, min(rank + 8, *whitened.shape), niter=1)
+            left, values, _ = torch.svd_lowrank(whitened, min(rank + 8, len(columns), len(new)), niter=1)
         shares = 1 / (1 + values[:rank].square())
         vectors = torch.linalg.solve_triangular(root.mT, tiled(left[:, :rank] * shares.sqrt()), upper=True)
-        return cls(vectors.flatten(0, 1)[:width].T.contiguous().cpu(), shares.cpu(), _inverse_root(felt))
+        return cls((vectors.flatten(0, 1)[:width] * is_read).T.contiguous().cpu(), shares.cpu(), _inverse_root(felt))
+
+
+def gains(new: Tensor, old: Moment) -> Tensor:
+    """Attribution: how far a change of each column moves the task's answers, for each unit that it moves old ones."""
+    return new.square().sum(dim=0) / (old.diagonal[: new.shape[1]] + _ridge(new) + 1e-30)
+
+
+def _ridge(new: Tensor) -> float:
+    return RIDGE * float(new.square().sum()) / new.shape[1]
 
 
 def _inverse_root(moments: Sequence[Moment]) -> Tensor:

@@ -35,6 +35,11 @@ def region_size(backbone: Backbone, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
 
 
+def counted(region: Region) -> str:
+    neurons, heads = (sum(len(region[key]) for key in region if key.endswith(kind)) for kind in ("ffn", "attention"))
+    return f"{neurons} neurons and {heads} heads"
+
+
 def attributed_region(
     backbone: Backbone,
     attribution: Attribution,

@@ -63,8 +63,16 @@ class Moment:
         return type(self)(self.tiles * factor)
 
     @property
+    def diagonal(self) -> Tensor:
+        return self.tiles.diagonal(dim1=1, dim2=2).flatten()
+
+    @property
     def energy(self) -> float:
-        return float(self.tiles.diagonal(dim1=1, dim2=2).sum())
+        return float(self.diagonal.sum())
+
+    def within(self, mask: Tensor) -> Self:
+        """Of the same vectors times this [width, 1] mask."""
+        return type(self)(self.tiles * tiled(mask) * tiled(mask).mT)
 
     def between(self, columns: Tensor) -> Tensor:
         """[columns, columns], with zeros between tiles."""

@@ -128,7 +128,7 @@ def _units_by_task(record: Record, kind: str) -> dict[str, set[tuple[str, int]]]
     return {
         task.name: {(key, unit) for key, units in task.region.items() if key.endswith(kind) for unit in units}
         for task in record.tasks
-        # A damped task has whole blocks, and most of those on offer, so overlap says little.
+        # A damped task has most of the units on offer, so overlap says little.
         if task.region and task.method.get("projection") != "damped"
     }
 

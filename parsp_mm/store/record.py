@@ -259,7 +259,7 @@ class Record:
         return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
 
     def to_dict(self) -> dict[str, Any]:
-        tasks = [replace(task, region=_counted(task.region)) for task in self.tasks]
+        tasks = [replace(task, region=_as_masks(task.region)) for task in self.tasks]
         stored = json.loads(json.dumps(asdict(replace(self, tasks=tasks))))
         return dict(stored, seal=digest(stored))
 
@@ -275,19 +275,26 @@ class Record:
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
-            "tasks": [Learned(**entry | {"region": _spelt_out(entry["region"])}) for entry in stored["tasks"]],
+            "tasks": [Learned(**entry | {"region": _as_lists(entry["region"])}) for entry in stored["tasks"]],
             "merge": stored.get("merge") and Merge(**stored["merge"]),
         }
         return cls(**stored | parts)
 
 
-def _counted(region: dict[str, list[int]] | None) -> Any:
-    """A block's first units, which under the damped projection are all of them, are stored as their number."""
-    return region and {key: len(own) if own == list(range(len(own))) else own for key, own in region.items()}
+def _as_masks(region: dict[str, list[int]] | None) -> Any:
+    """A region may have most of a model's neurons, so each block's are stored as the bits of a hexadecimal number."""
+
+    def mask(units: set[int]) -> int:
+        return int("".join("01"[unit in units] for unit in range(max(units, default=0), -1, -1)), 2)
+
+    return region and {key: hex(mask(set(own))) for key, own in region.items()}
 
 
-def _spelt_out(region: Any) -> Any:
-    return region and {key: list(range(own)) if isinstance(own, int) else own for key, own in region.items()}
+def _as_lists(region: Any) -> Any:
+    def units(mask: str) -> list[int]:
+        return [unit for unit, bit in enumerate(reversed(f"{int(mask, 16):b}")) if bit == "1"]
+
+    return region and {key: units(own) if isinstance(own, str) else own for key, own in region.items()}
 
 
 def is_sealed(stored: dict[str, Any]) -> bool:

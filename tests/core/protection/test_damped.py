@@ -14,8 +14,6 @@ from parsp_mm.model.own_text import packaged_prompts
 from parsp_mm.protection import damped, drift, tiles
 from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions
 from parsp_mm.protection.deltas import merged
-from parsp_mm.protection.gains import held_out_gains
-from parsp_mm.protection.objectives import Objective
 from parsp_mm.protection.tiles import Moment
 from parsp_mm.store.audit import audit_run
 from parsp_mm.store.folder import RunFolder
@@ -29,19 +27,23 @@ def noise(*shape, seed=0):
 def layer_on(matrix, rank=6, sketch=None):
     """With the old inputs' moment, as the directions saw it."""
     new, old = noise(rank, matrix.columns), noise(200, matrix.columns, seed=1)
-    directions = Directions.find(new, Moment.of(old), [Moment.of(noise(9, matrix.rows, seed=2))], rank, 0)
+    felt, columns = Moment.of(noise(9, matrix.rows, seed=2)), torch.arange(matrix.columns)
+    directions = Directions.find(new, Moment.of(old), [felt], rank, 0, columns)
     ridge = damped.RIDGE * new.square().sum() / matrix.columns * torch.eye(matrix.columns)
-    return DampedLayer(Slice(matrix, 1, torch.arange(matrix.columns)), directions, sketch, 0.3), old.T @ old + ridge
+    return DampedLayer(Slice(matrix, 1, columns), directions, sketch, 0.3), old.T @ old + ridge
 
 
+@pytest.mark.parametrize("stride", [1, 3])
 @pytest.mark.parametrize("side", [50, 17])
-def test_the_directions_are_generalised_eigenvectors(side, monkeypatch):
+def test_the_directions_are_generalised_eigenvectors_within_their_columns(side, stride, monkeypatch):
     monkeypatch.setattr(tiles, "WIDEST_TILE", side)
     new, old = noise(12, 50), noise(90, 50, seed=1) * torch.linspace(0.1, 3, 50)
     is_kept = torch.arange(50)[:, None] // side == torch.arange(50) // side
     wanted, against = new.T @ new, old.T @ old * is_kept + damped.RIDGE * new.square().sum() / 50 * torch.eye(50)
-    gains = torch.tensor(scipy.linalg.eigh(wanted.double(), against.double(), eigvals_only=True)).flip(0)[:8].float()
-    found = Directions.find(new, Moment.of(old), [Moment.of(old)], 8, 0)
+    within = (one[::stride, ::stride].double() for one in (wanted, against))
+    gains = torch.tensor(scipy.linalg.eigh(*within, eigvals_only=True)).flip(0)[:8].float()
+    found = Directions.find(new, Moment.of(old), [Moment.of(old)], 8, 0, torch.arange(0, 50, stride))
+    assert not found.vectors[:, torch.arange(50) % stride > 0].any()
     torch.testing.assert_close(found.old_shares, 1 / (1 + gains), atol=1e-4, rtol=1e-3)
     for moment, energies in ((against, found.old_shares), (wanted, 1 - found.old_shares)):
         torch.testing.assert_close(found.vectors @ moment @ found.vectors.T, energies.diag(), atol=1e-3, rtol=0)
@@ -72,34 +74,29 @@ def test_an_update_is_shrunk_to_the_bound_on_the_step_that_it_moves_most(bound):
     assert max(moved()) <= bound
 
 
-def test_a_layers_gain_is_what_a_step_on_half_of_the_rows_does_for_the_others():
-    backbone = tiny.adapter()
-    rows = sorted(tiny.encoded(backbone, "colours", 8), key=lambda row: row.targets)
-    layers = [layer_on(block.output)[0] for block in backbone.blocks[-3:]]
-    found = held_out_gains(Objective(backbone), layers, rows, 0.0, 0)
-
-    def loss(some):
-        logits = [backbone.model(torch.tensor([row.inputs])).logits[0, row.predicting] for row in some]
-        targets = torch.tensor([target for row in some for target in row.targets])
-        return torch.nn.functional.cross_entropy(torch.cat(logits), targets, reduction="sum")
-
-    backbone.model.requires_grad_(True)
-    for layer, gain in zip(layers, found, strict=True):
-        weight, (writing,) = layer.part.matrix.module.weight, layer.writing
-        first, second = (torch.autograd.grad(loss(half), weight)[0] for half in (rows[::2], rows[1::2]))
-        steps = [writing @ writing.T @ one @ layer.vectors.T @ layer.vectors for one in (first, second)]
-        on_itself = (steps[0] * first).sum() * (steps[1] * second).sum()
-        assert gain == pytest.approx(float((steps[0] * second).sum() / on_itself.sqrt()), rel=1e-2)
+def test_a_columns_gain_is_what_its_change_does_to_new_inputs_over_old_ones(monkeypatch):
+    monkeypatch.setattr(tiles, "WIDEST_TILE", 17)
+    new, old = noise(12, 50), noise(90, 50, seed=1) * torch.linspace(0.1, 3, 50)
+    ridge = damped.RIDGE * new.square().sum() / 50
+    naive = [(new @ change).square().sum() / ((old @ change).square().sum() + ridge) for change in torch.eye(50)]
+    torch.testing.assert_close(damped.gains(new, Moment.of(old)).float(), torch.stack(naive))
 
 
-def test_the_region_is_the_blocks_that_gain_most(monkeypatch):
-    def by_key(_, layers, *__):
-        return [float(layer.key in ("0.mlp_out.0", "2.attn_out.0")) for layer in layers]
-
-    monkeypatch.setattr("parsp_mm.methods.damping.held_out_gains", by_key)
-    session = Session(tiny.learner(method={"layer_share": 1, "region_share": 0.3})._course, tiny.task("colours"))
-    session.discard()
-    assert session.update.region == {"0.ffn": list(range(80)), "2.attention": list(range(4))}
+@pytest.mark.parametrize("mask", ["attribution", "random"])
+def test_a_task_changes_only_the_columns_of_its_share_of_units(mask):
+    model = tiny.model()
+    model.model.layers[-1].mlp.up_proj.weight.data[:40] *= 1e-3
+    learner = Learner(model, tiny.tokenizer(), method={"layer_share": 1, "region_share": 0.5, "mask": mask})
+    blocks = learner._course.backbone.blocks
+    before = [block.output.weight.values.clone() for block in blocks]
+    learner.learn(tiny.task("colours"))
+    region = learner._course.record.tasks[0].region
+    for block, old in zip(blocks, before, strict=True):
+        changed = (block.output.weight.values != old).any(dim=0).nonzero()[:, 0].tolist()
+        assert len(region[block.key]) == block.units // 2
+        assert changed
+        assert set(changed) <= set(block.columns_of(region[block.key]).tolist())
+    assert (region[blocks[-1].key] == list(range(40, 80))) == (mask == "attribution")
 
 
 def test_what_is_merged_is_what_was_trained():
@@ -115,14 +112,14 @@ def test_what_is_merged_is_what_was_trained():
             assert (model(tokens).logits - trained).norm() < 2e-3 * (trained - before).norm()
 
 
-def test_a_run_stores_its_blocks_as_counts_and_exports_as_an_adapter(model_folder, tmp_path, no_figures):
+def test_a_run_stores_its_regions_as_bits_and_exports_as_an_adapter(model_folder, tmp_path, no_figures):
     learner = Learner.from_pretrained(model_folder)
     for name, rows in (("colours", 4), ("animals", 16)):
         learner.learn(tiny.task(name, rows))
     learner.save(run := tmp_path / "run")
     regions = [task.region for task in learner._course.record.tasks]
-    counts = [{key: 80 if key.endswith("ffn") else 4 for key in region} for region in regions]
-    assert [task["region"] for task in json.loads((run / "run.json").read_text())["tasks"]] == counts
+    masks = [{key: hex(sum(2**unit for unit in own)) for key, own in region.items()} for region in regions]
+    assert [task["region"] for task in json.loads((run / "run.json").read_text())["tasks"]] == masks
     assert [task.region for task in RunFolder.open(run).record.tasks] == regions
     assert audit_run(run).failures == []
     learner.export(tmp_path / "adapter", lora=True, rank=64)
