@@ -114,7 +114,10 @@ class Damping:
                 weight = own.answers.norm() / float(inputs[matrix].norm()) * len(inputs[matrix]) ** 0.5
                 held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held))
-            felt = [memory.moment(matrix, "gradients"), Moment.of(own.gradients)]
+            felt = [memory.moment(matrix, "gradients")]
+            if lesson.objective.memorises:
+                # It slows what the rows have in common and speeds what is one row's, which would spoil a skill.
+                felt.append(Moment.of(own.gradients))
             block = by_output[matrix]
             region[block.key] = self._units(lesson, block, own.answers, old)
             columns, count = block.columns_of(region[block.key]), min(rank, self.directions)
