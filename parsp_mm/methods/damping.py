@@ -35,6 +35,8 @@ HELD = 5
 # The tokens that all rows begin with move every answer together, and attention rests on them.
 SHARED = 30
 DIRECTIONS_PER_ROOT_OF_TARGETS = 4
+# A skill learns more slowly in directions of less gain. They serve to learn rows by heart, and disturb most.
+FULL_GAIN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,14 +116,14 @@ class Damping:
                 weight = own.answers.norm() / float(inputs[matrix].norm()) * len(inputs[matrix]) ** 0.5
                 held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held))
-            felt = [memory.moment(matrix, "gradients")]
+            felt, full_gain = [memory.moment(matrix, "gradients")], FULL_GAIN
             if lesson.objective.memorises:
-                # It slows what the rows have in common and speeds what is one row's, which would spoil a skill.
-                felt.append(Moment.of(own.gradients))
+                # Recall needs what is one row's own, on both sides of the matrix. A skill needs what rows share.
+                felt, full_gain = [*felt, Moment.of(own.gradients)], 1
             block = by_output[matrix]
             region[block.key] = self._units(lesson, block, own.answers, old)
             columns, count = block.columns_of(region[block.key]), min(rank, self.directions)
-            found[matrix.key] = Directions.find(own.answers, old, felt, count, lesson.seed, columns)
+            found[matrix.key] = Directions.find(own.answers, old, felt, count, lesson.seed, columns, full_gain)
         gathered = ranks.gather_layers(region)
         return {block.key: gathered[block.key] for block in blocks}, ranks.gather_layers(found)
 

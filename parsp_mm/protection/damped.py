@@ -26,13 +26,15 @@ EVEN = 1.0
 @dataclass(frozen=True)
 class Directions:
     vectors: Tensor
-    """[rank, columns]. Along each, the old inputs and the new ones have an energy of 1 between them."""
+    """[rank, columns]. Along each, the new inputs' energy and `full_gain` times the old ones' add up to 1."""
     old_shares: Tensor
     writing: Tensor
     """[tiles, side, side]: the inverse root of the gradients' moment, which makes what answers feel most dear."""
 
     @classmethod
-    def find(cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int, columns: Tensor) -> Self:
+    def find(
+        cls, new: Tensor, old: Moment, felt: Sequence[Moment], rank: int, seed: int, columns: Tensor, full_gain: float
+    ) -> Self:
         """Where the new inputs are strongest against the old ones, in these columns: generalised eigenvectors."""
         width = new.shape[1]
         is_read = new.new_zeros(width, 1).index_fill(0, columns.to(new.device), 1)
@@ -40,7 +42,7 @@ class Directions:
         whitened = torch.linalg.solve_triangular(root, tiled(new.T * is_read), upper=False).flatten(0, 1)[:width]
         with seeded(seed, new.device):
             left, values, _ = torch.svd_lowrank(whitened, min(rank + 8, len(columns), len(new)), niter=1)
-        shares = 1 / (1 + values[:rank].square())
+        shares = 1 / (full_gain + values[:rank].square())
         vectors = torch.linalg.solve_triangular(root.mT, tiled(left[:, :rank] * shares.sqrt()), upper=True)
         return cls((vectors.flatten(0, 1)[:width] * is_read).T.contiguous().cpu(), shares.cpu(), _inverse_root(felt))
 

@@ -28,7 +28,7 @@ def layer_on(matrix, rank=6, sketch=None):
     """With the old inputs' moment, as the directions saw it."""
     new, old = noise(rank, matrix.columns), noise(200, matrix.columns, seed=1)
     felt, columns = Moment.of(noise(9, matrix.rows, seed=2)), torch.arange(matrix.columns)
-    directions = Directions.find(new, Moment.of(old), [felt], rank, 0, columns)
+    directions = Directions.find(new, Moment.of(old), [felt], rank, 0, columns, 6)
     ridge = damped.RIDGE * new.square().sum() / matrix.columns * torch.eye(matrix.columns)
     return DampedLayer(Slice(matrix, 1, columns), directions, sketch, 0.3), old.T @ old + ridge
 
@@ -42,10 +42,10 @@ def test_the_directions_are_generalised_eigenvectors_within_their_columns(side, 
     wanted, against = new.T @ new, old.T @ old * is_kept + damped.RIDGE * new.square().sum() / 50 * torch.eye(50)
     within = (one[::stride, ::stride].double() for one in (wanted, against))
     gains = torch.tensor(scipy.linalg.eigh(*within, eigvals_only=True)).flip(0)[:8].float()
-    found = Directions.find(new, Moment.of(old), [Moment.of(old)], 8, 0, torch.arange(0, 50, stride))
+    found = Directions.find(new, Moment.of(old), [Moment.of(old)], 8, 0, torch.arange(0, 50, stride), 3)
     assert not found.vectors[:, torch.arange(50) % stride > 0].any()
-    torch.testing.assert_close(found.old_shares, 1 / (1 + gains), atol=1e-4, rtol=1e-3)
-    for moment, energies in ((against, found.old_shares), (wanted, 1 - found.old_shares)):
+    torch.testing.assert_close(found.old_shares, 1 / (3 + gains), atol=1e-4, rtol=1e-3)
+    for moment, energies in ((against, found.old_shares), (wanted, 1 - 3 * found.old_shares)):
         torch.testing.assert_close(found.vectors @ moment @ found.vectors.T, energies.diag(), atol=1e-3, rtol=0)
 
 
