@@ -117,7 +117,7 @@ class Damping:
                 held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
             old = memory.moment(matrix, "inputs") + Moment.of(torch.cat(held))
             felt, full_gain = [memory.moment(matrix, "gradients")], FULL_GAIN
-            if lesson.objective.memorises:
+            if not _is_skill(lesson):
                 # Recall needs what is one row's own, on both sides of the matrix. A skill needs what rows share.
                 felt, full_gain = [*felt, Moment.of(own.gradients)], 1
             block = by_output[matrix]
@@ -128,10 +128,15 @@ class Damping:
         return {block.key: gathered[block.key] for block in blocks}, ranks.gather_layers(found)
 
     def _units(self, lesson: Lesson, block: Block, new: torch.Tensor, old: Moment) -> list[int]:
-        count = block.units if lesson.objective.memorises else math.ceil(self.region_share * block.units)
+        count = math.ceil(self.region_share * block.units) if _is_skill(lesson) else block.units
         if self.is_random:
             return sorted(random.Random(derive_seed(lesson.seed, block.key)).sample(range(block.units), count))
         return sorted(gains(new, old).view(block.units, -1).sum(dim=1).topk(count).indices.tolist())
+
+
+def _is_skill(lesson: Lesson) -> bool:
+    """A correction is none, since it must use the directions of what it overrules."""
+    return not (lesson.objective.memorises or lesson.corrects)
 
 
 def _whole(matrix: Matrix) -> Slice:

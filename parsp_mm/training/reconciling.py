@@ -48,15 +48,22 @@ def rows_to_keep(backbone: Backbone, label: Label, seed: int) -> list[Encoded]:
     return list(compress(rows, ranks.once(lambda: answered(backbone, rows))))
 
 
+class _Reconciling(Objective):
+    """All its rows are remembered, so it needs the directions of little gain too."""
+
+    memorises = True
+
+
 def reconciling_update(course: Course, memory: Moments, rows: Sequence[Encoded]) -> tuple[dict[str, Delta], Region]:
     """It is there to change old tasks' answers, so no bound on their disturbance holds it."""
     backbone, setup = course.backbone, course.record.setup
     seed, size = derive_seed(setup.seed, "merge"), min(ROWS_A_STEP, setup.training["batch_size"] or ROWS_A_STEP)
     schedule: dict[str, Any] = {"batch_size": size, "gradient_accumulation": ROWS_A_STEP // size, "log_with": None}
     epochs = math.ceil(LEAST_STEPS / math.ceil(len(rows) / ROWS_A_STEP))
-    method = make_method(setup.method | {"max_disturbance": UNBOUNDED, "region_share": 1.0})
+    method = make_method(setup.method | {"max_disturbance": UNBOUNDED})
+    objective = _Reconciling(backbone)
     with backbone.exactly():
-        update = method.begin(Lesson(adapter=backbone, rows=rows, seed=seed, memory=memory))
+        update = method.begin(Lesson(adapter=backbone, rows=rows, seed=seed, memory=memory, chosen_objective=objective))
         with attached(backbone, update, seed) as parameters:
             TaskTrainer(
                 name="the merge",
@@ -68,7 +75,7 @@ def reconciling_update(course: Course, memory: Moments, rows: Sequence[Encoded])
                 seed=seed,
                 scratch=Scratch(),
                 logs=course.workspace.logs,
-                objective=Objective(backbone),
+                objective=objective,
             ).train(parameters, rows, ())
             return update.deltas(), update.region or {}
 
