@@ -27,11 +27,11 @@ RESCORED_AT_LEAST = 8
 ROOM = 1.8
 
 
-def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
+def region_slices(backbone: Backbone, region: Mapping[str, list[int]]) -> list[Slice]:
     return [part for block in backbone.places if block.key in region for part in block.slices(region[block.key])]
 
 
-def region_size(backbone: Backbone, region: Region) -> int:
+def region_size(backbone: Backbone, region: Mapping[str, list[int]]) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
 
 

@@ -72,7 +72,7 @@ class Moment:
 
     def within(self, mask: Tensor) -> Self:
         """Of the same vectors times this [width, 1] mask."""
-        return type(self)(self.tiles * tiled(mask) * tiled(mask).mT)
+        return self if mask.all() else type(self)((self.tiles * tiled(mask)).mul_(tiled(mask).mT))
 
     def between(self, columns: Tensor) -> Tensor:
         """[columns, columns], with zeros between tiles."""

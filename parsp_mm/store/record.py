@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from importlib import metadata
 from typing import Any
@@ -13,6 +13,7 @@ from parsp_mm.errors import require
 from parsp_mm.files import file_name
 from parsp_mm.hashing import digest
 from parsp_mm.store.migrations import migrated
+from parsp_mm.store.packed_region import PackedRegion
 
 FORMAT = 5
 CHOSEN = ("method", "training", "max_tokens")
@@ -124,7 +125,7 @@ class Learned(Entry):
     """Of the weights after this task."""
     constrained: bool
     """Whether there was a memory to keep clear of."""
-    region: dict[str, list[int]] | None
+    region: Mapping[str, list[int]] | None
     delta_norm: float
     lr: float | None
     """None: trained in the user's own loop."""
@@ -160,6 +161,9 @@ class Learned(Entry):
     """For a damped task of format 4, its bound. That and its `disturbance` are in lengths of the residual stream."""
     head: list[str] = field(default_factory=list)
     """For a classifier, the classes of the head that it used."""
+
+    def __post_init__(self) -> None:
+        self.region = self.region and PackedRegion.of(self.region)
 
     @property
     def shown_drift(self) -> str | None:
@@ -259,8 +263,9 @@ class Record:
         return list(dict.fromkeys(tuple(task.head) for task in self.tasks[:stage] if task.head))
 
     def to_dict(self) -> dict[str, Any]:
-        tasks = [replace(task, region=_as_masks(task.region)) for task in self.tasks]
-        stored = json.loads(json.dumps(asdict(replace(self, tasks=tasks))))
+        stored = json.loads(json.dumps(asdict(self)))
+        for task, own in zip(self.tasks, stored["tasks"], strict=True):
+            own["region"] = task.region and dict(PackedRegion.of(task.region).masks)
         return dict(stored, seal=digest(stored))
 
     @classmethod
@@ -275,26 +280,10 @@ class Record:
             "setup": Setup(**stored["setup"]),
             "base": Base(**stored["base"]),
             "anchors": [Entry(**entry) for entry in stored["anchors"]],
-            "tasks": [Learned(**entry | {"region": _as_lists(entry["region"])}) for entry in stored["tasks"]],
+            "tasks": [Learned(**entry) for entry in stored["tasks"]],
             "merge": stored.get("merge") and Merge(**stored["merge"]),
         }
         return cls(**stored | parts)
-
-
-def _as_masks(region: dict[str, list[int]] | None) -> Any:
-    """A region may have most of a model's neurons, so each block's are stored as the bits of a hexadecimal number."""
-
-    def mask(units: set[int]) -> int:
-        return int("".join("01"[unit in units] for unit in range(max(units, default=0), -1, -1)), 2)
-
-    return region and {key: hex(mask(set(own))) for key, own in region.items()}
-
-
-def _as_lists(region: Any) -> Any:
-    def units(mask: str) -> list[int]:
-        return [unit for unit, bit in enumerate(reversed(f"{int(mask, 16):b}")) if bit == "1"]
-
-    return region and {key: units(own) if isinstance(own, str) else own for key, own in region.items()}
 
 
 def is_sealed(stored: dict[str, Any]) -> bool:

@@ -39,6 +39,14 @@ def test_a_grid_that_follows_the_size_is_the_one_of_the_models_own_positions(tmp
     assert [share > 0 for share in row.focus] == ((down == down.min()) & (across == across.max())).tolist()
 
 
+def test_boxes_are_plain_answers_where_no_pass_shows_attention(tmp_path, monkeypatch):
+    backbone = tiny_media.adapter("idefics3")
+    rows = list(map(backbone.encode, boxed(tmp_path)))
+    assert Boxes(backbone).suits(rows)
+    monkeypatch.setattr(type(backbone), "can_share", lambda *_: False)
+    assert not Boxes(backbone).suits(rows)
+
+
 @pytest.mark.parametrize("family", ["idefics3", *GRIDS_BY_SIZE])
 def test_it_is_the_cross_entropy_of_the_models_own_attention(tmp_path, family):
     backbone = tiny_media.adapter(family)
