@@ -36,7 +36,7 @@ HELD = 5
 SHARED = 30
 DIRECTIONS_PER_ROOT_OF_TARGETS = 4
 # A skill learns more slowly in directions of less gain. They serve to learn rows by heart, and disturb most.
-FULL_GAIN = 6
+FULL_GAIN = 20
 
 
 @dataclass(frozen=True, kw_only=True)

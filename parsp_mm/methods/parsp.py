@@ -50,7 +50,7 @@ class Parsp(Method):
     layer_share: float = 0.5
     """The share of the layers, from the top, that are remembered and that a task may train."""
     region_share: float = 0.75
-    """The share of each of those layers' neurons, and of its heads, that one task trains."""
+    """The share of each of those layers' neurons, and of its heads, that a skill trains. Other tasks train all."""
     directions: int = 256
     """The most directions of each matrix's inputs that a task may learn in."""
     stiffness: float = 100.0
