@@ -265,7 +265,8 @@ class Record:
     def to_dict(self) -> dict[str, Any]:
         stored = json.loads(json.dumps(asdict(self)))
         for task, own in zip(self.tasks, stored["tasks"], strict=True):
-            own["region"] = task.region and dict(PackedRegion.of(task.region).masks)
+            if task.region:
+                own["region"] = PackedRegion.of(task.region).masks.copy()
         return dict(stored, seal=digest(stored))
 
     @classmethod
