@@ -57,7 +57,7 @@ def taught_region(backbone: Backbone, share: float) -> Region:
     """The looking heads and then the matching ones, as far as they fit in that share of the layers' weights."""
     region: Region = {}
     for taught in (looking_heads, matching_heads):
-        wider = region | {block.key: heads for block, heads in taught(backbone).items()}
+        wider = {**region, **{block.key: heads for block, heads in taught(backbone).items()}}
         if region_size(backbone, wider) / backbone.size > share:
             break
         region = wider

@@ -20,7 +20,15 @@ from parsp_mm.protection.layers import ConstrainedLayer, NullSpaceLayer, Release
 from parsp_mm.protection.memory import Memory
 from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.objectives import Objective
-from parsp_mm.protection.region import Region, attributed_region, counted, random_region, region_size, region_slices
+from parsp_mm.protection.region import (
+    Region,
+    attributed_region,
+    counted,
+    random_region,
+    region_size,
+    region_slices,
+    united,
+)
 from parsp_mm.protection.subspaces import Basis, Source, Subspaces
 from parsp_mm.protection.updates import ConstrainedUpdate, RectifiedUpdate, Update
 from parsp_mm.registry import register_method
@@ -247,7 +255,7 @@ class Parsp(Method):
         notice(f"  region: {counted(region)}, {share:.2%} of the layers' weights")
         if backbone.encoder_blocks:
             find = partial(encoder_region, backbone, lesson.rows, self.sparsity or SPARSITY, lesson.seed)
-            region |= lesson.scratch.cached_json("encoder-region", find)
+            region = {**region, **lesson.scratch.cached_json("encoder-region", find)}
         update = self._constrain(lesson, region_slices(backbone, region))
         update.region = region
         return update
@@ -287,7 +295,7 @@ class Parsp(Method):
             within=lesson.objective.blocks() if self._is_damped else (),
             lowest=self._media_layers(backbone) == "lowest" and any(row.media for row in rows),
         )
-        return region | {key: sorted({*region.get(key, ()), *heads}) for key, heads in looking.items()}
+        return united([region, looking])
 
     def _constrain(self, lesson: Lesson, slices: Sequence[Slice]) -> Update:
         bases = self._bases(lesson, slices, restrict=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parsp_mm.model.backbone import Backbone
 from parsp_mm.protection.deltas import Delta, merge
-from parsp_mm.protection.region import region_slices
+from parsp_mm.protection.region import Region, region_slices
 
 LEAK_LIMIT = 1e-4
 
@@ -40,9 +40,7 @@ def share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def merge_and_measure(
-    backbone: Backbone, deltas: Mapping[str, Delta], region: Mapping[str, list[int]] | None
-) -> Measured:
+def merge_and_measure(backbone: Backbone, deltas: Mapping[str, Delta], region: Region | None) -> Measured:
     free = {part.matrix.key: part for part in region_slices(backbone, region or {})}
     found = Measured()
     for key, delta in deltas.items():

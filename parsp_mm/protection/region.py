@@ -14,7 +14,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.blocks import Block, Slice
 from parsp_mm.protection.attribution import Attribution
 
-Region = dict[str, list[int]]
+Region = Mapping[str, list[int]]
 """Block key -> its selected units."""
 
 Ranker = Callable[[Block, int], list[int]]
@@ -27,11 +27,16 @@ RESCORED_AT_LEAST = 8
 ROOM = 1.8
 
 
-def region_slices(backbone: Backbone, region: Mapping[str, list[int]]) -> list[Slice]:
+def united(regions: Sequence[Region]) -> Region:
+    keys = dict.fromkeys(key for region in regions for key in region)
+    return {key: sorted({unit for region in regions for unit in region.get(key, ())}) for key in keys}
+
+
+def region_slices(backbone: Backbone, region: Region) -> list[Slice]:
     return [part for block in backbone.places if block.key in region for part in block.slices(region[block.key])]
 
 
-def region_size(backbone: Backbone, region: Mapping[str, list[int]]) -> int:
+def region_size(backbone: Backbone, region: Region) -> int:
     return sum(math.prod(part.shape) for part in region_slices(backbone, region))
 
 
@@ -109,7 +114,7 @@ def select(
             layers = blocks[: bisect_left(list(accumulate(block.size for block in blocks)), ROOM * allowance) + 1]
         else:
             layers = _choose_layers(kind, block_scores, allowance, share, backbone.is_tied, floor)
-        region |= _fill(layers, rank, allowance)
+        region = {**region, **_fill(layers, rank, allowance)}
     require(bool(region), f"sparsity {sparsity:g} is too small for even one neuron of this model; raise it")
     if (met := region_size(backbone, region) / backbone.size) < 0.9 * sparsity:
         notice(f"The units that this model offers fill {met:.2%} of its layers, not the {sparsity:.2%} allowed.")

@@ -19,6 +19,9 @@ class PackedRegion(Mapping[str, list[int]]):
     def __getitem__(self, key: str) -> list[int]:
         return [unit for unit, bit in enumerate(reversed(f"{int(self.masks[key], 16):b}")) if bit == "1"]
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.masks
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.masks)
 

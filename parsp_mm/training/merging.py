@@ -20,6 +20,7 @@ from parsp_mm.model.blocks import Matrix
 from parsp_mm.protection.deltas import Delta, from_tensors, merge, merged, to_tensors
 from parsp_mm.protection.moments import SKETCHES, Moments
 from parsp_mm.protection.pooling import Pool, added_up, prototype_digests, weighed
+from parsp_mm.protection.region import united
 from parsp_mm.store.folder import RunFolder
 from parsp_mm.store.merged_record import joined_run, own_steps, require_mergeable
 from parsp_mm.store.parts import common_steps, independent, memory_after
@@ -120,12 +121,12 @@ def _rows_of(course: Course, run: int, labels: Sequence[Label], changes: Changes
 
 def _reconciled(course: Course, deltas: dict[str, Delta], memory: Moments, rows: list[Encoded]) -> dict[str, Delta]:
     backbone, last = course.backbone, course.record.tasks[-1]
-    last.region = _united([task.region or {} for task in course.record.tasks])
+    last.region = united([task.region or {} for task in course.record.tasks])
     if not rows:
         return deltas
     with merged(backbone.weights, deltas, keep=False):
         more, region = reconciling_update(course, memory, rows)
-    last.region = _united([last.region, region])
+    last.region = united([last.region, region])
     both = {matrix: [one[matrix.key] for one in (deltas, more) if matrix.key in one] for matrix in backbone.matrices}
     return {matrix.key: added_up(matrix, some) for matrix, some in both.items() if some}
 
@@ -177,8 +178,3 @@ def _labels(parts: Sequence[RunFolder], memories: Sequence[Moments]) -> list[Lab
             if holders[0] == at and all(known_as in held[number] for number in holders):
                 found.append(Label(name, at, label))
     return found
-
-
-def _united(regions: Sequence[Mapping[str, list[int]]]) -> dict[str, list[int]]:
-    keys = dict.fromkeys(key for region in regions for key in region)
-    return {key: sorted({unit for region in regions for unit in region.get(key, ())}) for key in keys}
