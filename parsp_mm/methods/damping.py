@@ -23,6 +23,7 @@ from parsp_mm.protection.observing import answer_inputs, inputs_at, keyed_places
 from parsp_mm.protection.region import Region, counted
 from parsp_mm.protection.rehearsal import made_up_rows
 from parsp_mm.protection.tiles import Moment
+from parsp_mm.protection.variants import Variants
 
 # The length of a step at the default rate, in nats.
 STEP = 0.1
@@ -57,8 +58,12 @@ class Damping:
         rows = objective.as_trained(lesson.rows)
         # What is written at a subject changes the rest of its prompt.
         kept = None if any(row.subject for row in rows) else lesson.kept_prompts or keep_prompts(backbone, rows)
+        variants, generator = self.variants(lesson, memory), random.Random(derive_seed(lesson.seed, "variants"))
         with backbone.keeping(kept):
-            made_up = self.made_up(lesson, memory) + ranks.once(partial(objective.made_up, rows, lesson.seed))
+            made_up = self.made_up(lesson, memory, variants) + ranks.once(partial(objective.made_up, rows, lesson.seed))
+        # Each costs a pass over its prompt, so they are drawn once.
+        varied = across_answers(list(filter(variants.can_vary, rows)), self.rehearsed_rows, lesson.seed)
+        made_up += [variants.of(backbone, row, generator) for row in varied]
         if kept:
             keep_prompts(backbone, made_up, kept)
         some = across_answers(rows, self.calibration_rows, lesson.seed)
@@ -83,10 +88,15 @@ class Damping:
         notice(f"  region: what {counted(region)} write")
         return update
 
-    def made_up(self, lesson: Lesson, memory: Moments) -> list[Encoded]:
+    def variants(self, lesson: Lesson, memory: Moments) -> Variants:
+        rows = across_answers(lesson.rows, self.calibration_rows, lesson.seed) if self.rehearsed_rows else []
+        return ranks.once(partial(Variants.find, lesson.adapter, rows, memory.prototypes))
+
+    def made_up(self, lesson: Lesson, memory: Moments, variants: Variants) -> list[Encoded]:
         backbone, rows = lesson.adapter, across_answers(lesson.rows, self.calibration_rows, lesson.seed)
         labels, count = memory.prototypes, self.rehearsed_rows
-        found = ranks.once(partial(made_up_rows, backbone, labels, rows, count, lesson.seed, corrects=lesson.corrects))
+        draw = partial(made_up_rows, corrects=lesson.corrects, scatter=variants.scatter)
+        found = ranks.once(partial(draw, backbone, labels, rows, count, lesson.seed))
         if lesson.corrects:
             found += ranks.once(lambda: neighbours(backbone, rows) + amended_sentences(backbone, rows))
         elif lesson.has_starting_adapter and count:

@@ -242,10 +242,12 @@ class Parsp(Method):
         backbone, memory = lesson.adapter, lesson.memory
         if not isinstance(memory, Moments):
             return self._begin_hard(lesson)
+        damping = self._damping(backbone)
         if not lesson.objective.reaches_prompts:
-            return self._damping(backbone).begin(lesson, memory)
+            return damping.begin(lesson, memory)
         update = self._begin_hard(lesson)
-        update.made_up = self._damping(backbone).made_up(lesson, memory)
+        update.variants = damping.variants(lesson, memory)
+        update.made_up = damping.made_up(lesson, memory, update.variants)
         return update
 
     def _begin_hard(self, lesson: Lesson) -> Update:

@@ -53,27 +53,34 @@ class Prototype:
         return cls(lists[0], lists[1], lists[2], lists[3], features)
 
     def made_up(self, generator: random.Random, scatter: Sequence[Mapping[str, Tensor]] = ()) -> Encoded:
-        """Each token comes as often as it did. A medium is the mean one, plus one of the scatter."""
+        """Each token comes as often as it did."""
         prompt = [token for token, share in zip(self.tokens, self.shares, strict=True) if generator.random() < share]
         if not self.medium:
             # Without a template, the draw may leave no token to answer after.
             return Encoded.of(prompt or self.tokens[:1] or self.answer[:1], self.answer)
-        moved, count = generator.choice(scatter or [{}]), self.medium.count(PLACEHOLDER)
-        features = {
-            name: mean
-            if name == "positions"
-            else _resampled(mean, count) + _resampled(moved.get(name, 0 * mean), count)
-            for name, mean in self.features.items()
-        }
-        medium, start = Medium("", "", digest(generator.random()), features), prompt.index(MEDIUM)
+        medium = self.drawn(generator, scatter, self.medium.count(PLACEHOLDER), self.features)
+        start = prompt.index(MEDIUM)
         prompt[start : start + 1] = [medium.symbol if token == PLACEHOLDER else token for token in self.medium]
         span = Span(medium, tuple(at for at, token in enumerate(prompt) if token < 0), start)
         return Encoded.of(prompt, self.answer, media=(span,))
 
+    def drawn(
+        self, generator: random.Random, scatter: Sequence[Mapping[str, Tensor]], count: int, like: Mapping[str, Tensor]
+    ) -> Medium:
+        """The mean medium plus one of the scatter, in that many tokens, at the positions of some other features."""
+        moved = generator.choice(scatter or [{}])
+        features = {
+            name: like[name]
+            if name == "positions"
+            else _resampled(mean, count) + _resampled(moved.get(name, 0 * mean), count)
+            for name, mean in self.features.items()
+        }
+        return Medium("", "", digest(generator.random()), features)
+
 
 def frame_of(rows: Sequence[Encoded]) -> set[int]:
     """The tokens that all of their prompts have."""
-    return set.intersection(*(set(_without_medium(row)) for row in rows))
+    return set.intersection(*(set(without_medium(row)) for row in rows))
 
 
 def by_label(rows: Sequence[Encoded]) -> list[list[Encoded]]:
@@ -87,7 +94,7 @@ def by_label(rows: Sequence[Encoded]) -> list[list[Encoded]]:
 
 
 def prototype_of(backbone: Backbone, rows: Sequence[Encoded]) -> Prototype:
-    prompts = [_without_medium(row) for row in rows]
+    prompts = [without_medium(row) for row in rows]
     start, end = common_ends(prompts)
     places = defaultdict(list)
     for middle in (prompt[start : len(prompt) - end] for prompt in prompts):
@@ -121,7 +128,7 @@ def scatter_of(backbone: Backbone, rows: Sequence[Encoded], prototype: Prototype
     ]
 
 
-def _without_medium(row: Encoded) -> tuple[int, ...]:
+def without_medium(row: Encoded) -> tuple[int, ...]:
     if not row.media:
         return row.prompt
     return (*row.prompt[: row.media[0].start], MEDIUM, *row.prompt[row.media[0].places[-1] + 1 :])

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from parsp_mm.model.backbone import Backbone
 from parsp_mm.model.batches import LONGEST_LABEL, Encoded, across_answers
 from parsp_mm.model.decoding import answer
 from parsp_mm.protection.look_alikes import held
-from parsp_mm.protection.prototypes import Prototype, by_label, frame_of, prototype_of, scatter_of
+from parsp_mm.protection.prototypes import Prototype, frame_of
 
 ROWS_ASKED = 32
 # A label that the model gives to the new rows, or that begins as their answers do, counts this many times more.
@@ -26,7 +26,14 @@ FEWEST_WORDS_OF_REPLY = 5
 
 @torch.no_grad()
 def made_up_rows(
-    backbone: Backbone, old: Sequence[Prototype], rows: Sequence[Encoded], most: int, seed: int, *, corrects: bool
+    backbone: Backbone,
+    old: Sequence[Prototype],
+    rows: Sequence[Encoded],
+    most: int,
+    seed: int,
+    *,
+    corrects: bool,
+    scatter: Sequence[Mapping[str, Tensor]] = (),
 ) -> list[Encoded]:
     asked = across_answers(rows, ROWS_ASKED, seed)
     if corrects and old:
@@ -40,8 +47,6 @@ def made_up_rows(
     weights = likeness * (1 + RIVALRY * _rivalry(backbone, asked)[[label.answer[0] for label in old]])
     count = min(most, MOST_ROWS_A_LABEL * float(likeness.sum()))
     shares = (weights * count / weights.sum().clamp(min=1e-9)).tolist()
-    with_media = [some for some in by_label(rows) if some[0].media]
-    scatter = [one for some in with_media for one in scatter_of(backbone, some, prototype_of(backbone, some))]
     found = [
         label.made_up(generator, scatter)
         for label, share in zip(old, shares, strict=True)

@@ -19,6 +19,7 @@ from parsp_mm.model.weights import Weight
 from parsp_mm.protection.deltas import Delta
 from parsp_mm.protection.layers import ConstrainedLayer, project_off
 from parsp_mm.protection.region import Region
+from parsp_mm.protection.variants import Variants
 
 Backward = Callable[[list[Encoded]], Tensor]
 """Adds the gradient of these rows' mean loss to the parameters', and returns that loss."""
@@ -30,6 +31,8 @@ class Update(ABC):
     region: Region | None = None
     made_up: Sequence[Encoded] = ()
     """Rows that our own loop trains beside the task's."""
+    variants: Variants | None = None
+    """Those that our own loop draws anew at each step, where it runs whole rows anyway."""
     kept_prompts: KeptPrompts | None = None
     """Those that the update leaves so nearly alone that our own loop need not compute them again."""
 

@@ -37,6 +37,8 @@ EPOCHS = 3
 BATCH_SIZE, LARGEST_BATCH = 8, 32
 # How often a made-up row is trained in the course of a task.
 REHEARSALS = 4
+# How often a row with variants is trained as itself. They take its place in the epochs beyond.
+REAL_EPOCHS = 7
 # The share of its rows that a task must answer to be spared another round. A few may well be mislabelled.
 LEARNED, ROWS_CHECKED = 0.95, 128
 
@@ -149,7 +151,8 @@ class TaskTrainer:
         settings = self.settings
         per_step = self._rows_per_step(rows)
         steps_per_epoch = math.ceil(len(rows) / per_step)
-        steps = self._plan(rows, settings.epochs or self._default_epochs(rows, steps_per_epoch), per_step)
+        epochs = settings.epochs or self._default_epochs(rows, steps_per_epoch)
+        steps = self._plan(rows, epochs, per_step)
         rounds = 1 if settings.epochs else max(1, self._schedule.most_steps // len(steps))
         self.update.kept_prompts = above_frozen_layers(self.backbone, self.update.kept_prompts, list(chain(*steps)))
         kind = torch.optim.SGD if self.method.optimiser == "sgd" else torch.optim.AdamW
@@ -172,7 +175,7 @@ class TaskTrainer:
                 at = step % len(steps)
                 rate = optimiser.param_groups[0]["lr"] = self.lr * rate_factor(at, len(steps), settings.warmup)
                 with seeded(derive_seed(self.seed, "step", step), self.backbone.device):
-                    loss = self._gradient(backward, parameters, steps[at], step)
+                    loss = self._gradient(backward, parameters, self._varied(steps[at], epochs, step), step)
                 norm = accelerator.clip_grad_norm_(parameters, settings.max_grad_norm)
                 prepared.step()
                 prepared.zero_grad()
@@ -245,6 +248,10 @@ class TaskTrainer:
             step + [one for row in step for one in self.sentences.get(row, ())] + rehearsed[at :: len(steps)]
             for at, step in enumerate(steps)
         ]
+
+    def _varied(self, rows: list[Encoded], epochs: int, step: int) -> list[Encoded]:
+        variants, seed = self.update.variants, derive_seed(self.seed, "variants", step)
+        return variants.among(self.backbone, rows, 1 - REAL_EPOCHS / epochs, seed) if variants else rows
 
     def _gradient(self, backward: Backward, parameters: list[nn.Parameter], rows: list[Encoded], step: int) -> Tensor:
         if not self.reservoir:
