@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,11 +15,11 @@ from parsp_mm.methods.method import Lesson
 from parsp_mm.model.batches import Encoded, across_answers
 from parsp_mm.model.blocks import Block, Matrix, Slice
 from parsp_mm.model.prompt_passes import keep_prompts
-from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions, gains, scatter
+from parsp_mm.protection.damped import DampedLayer, DampedUpdate, Directions, gains
 from parsp_mm.protection.inherited import inherited_rows
-from parsp_mm.protection.moments import GENERAL_SAMPLES, Moments, upper_blocks
+from parsp_mm.protection.moments import Moments, upper_blocks
 from parsp_mm.protection.neighbours import amended_sentences, misplaced_labels, neighbours
-from parsp_mm.protection.observing import answer_inputs, inputs_at, keyed_places, observe
+from parsp_mm.protection.observing import answer_inputs, observe
 from parsp_mm.protection.region import Region, counted
 from parsp_mm.protection.rehearsal import made_up_rows
 from parsp_mm.protection.tiles import Moment
@@ -33,8 +33,6 @@ PRICE = 0.03
 CORRECTING = 0.3
 # How many times as much as a task's own inputs it must leave those that resemble them.
 HELD = 5
-# Training at a subject runs the whole prompt, and would learn from any of its wording that is not held firmly.
-WORDING = 20
 # The tokens that all rows begin with move every answer together, and attention rests on them.
 SHARED = 30
 DIRECTIONS_PER_ROOT_OF_TARGETS = 4
@@ -74,10 +72,8 @@ class Damping:
         blocks = [block for block in blocks if block.output in remembered]
         offered, read = [block.output for block in blocks], some + made_up if kept else some
         with backbone.keeping(kept):
-            places = keyed_places(backbone, read, memory.positions, lesson.seed)
-            inputs = inputs_at(backbone, offered, places)
-        recalled = [_recalled(row, at) for in_pass in places for row, own in in_pass for at in own]
-        region, found = self._directions(lesson, memory, inputs, recalled, blocks, some)
+            inputs = answer_inputs(backbone, offered, read, memory.positions, lesson.seed)
+        region, found = self._directions(lesson, memory, inputs, blocks, some)
         entries = sum(one.rows * len(found[one.key].old_shares) for one in offered)
         # So that the default rate is the same step on a model of any size.
         unit = STEP / (self.default_rate * math.sqrt(entries))
@@ -108,7 +104,6 @@ class Damping:
         lesson: Lesson,
         memory: Moments,
         inputs: dict[Matrix, torch.Tensor],
-        recalled: Sequence[Hashable],
         blocks: Sequence[Block],
         rows: Sequence[Encoded],
     ) -> tuple[Region, dict[str, Directions]]:
@@ -116,20 +111,17 @@ class Damping:
         targets = sum(len(row.targets) for row in set(lesson.rows))
         rank = math.ceil(DIRECTIONS_PER_ROOT_OF_TARGETS * math.sqrt(targets))
         if lesson.objective.memorises:
-            rank = len({_recalled(row, at) for row in rows for at in row.keyed})
+            # A subject's rows share its directions, so that it is known in any of them.
+            rank = len(
+                {(row.tokens[at], row.targets) if row.subject else (row, at) for row in rows for at in row.keyed}
+            )
         backbone, by_output, region, found = lesson.adapter, {block.output: block for block in blocks}, {}, {}
         offered = list(by_output)
         renames = lesson.corrects and not lesson.objective.memorises
         others = misplaced_labels(backbone, rows) if renames else lesson.objective.held(rows)
         beside = answer_inputs(backbone, offered, others, memory.positions, lesson.seed) if others else {}
-        has_subjects = any(row.subject for row in rows)
-        for matrix, own in observe(
-            backbone, inputs, offered, rows, lesson.seed, GENERAL_SAMPLES if has_subjects else 1
-        ):
-            wording = own.prompts
-            if has_subjects:
-                wording = torch.cat([wording, scatter(own.answers, recalled)]) * WORDING**0.5
-            held = [own.shared * SHARED, wording]
+        for matrix, own in observe(backbone, inputs, offered, rows, lesson.seed):
+            held = [own.shared * SHARED, own.prompts]
             if others:
                 weight = own.answers.norm() / float(inputs[matrix].norm()) * len(inputs[matrix]) ** 0.5
                 held.append(beside[matrix].to(weight.device) * weight * (HELD / len(beside[matrix])) ** 0.5)
@@ -155,11 +147,6 @@ class Damping:
 def _is_skill(lesson: Lesson) -> bool:
     """A correction is none, since it must use the directions of what it overrules."""
     return not (lesson.objective.memorises or lesson.corrects)
-
-
-def _recalled(row: Encoded, at: int) -> Hashable:
-    """What a position stands for. A subject's rows share its directions, so that it is known in any of them."""
-    return (row.tokens[at], row.targets) if row.subject else (row, at)
 
 
 def _whole(matrix: Matrix) -> Slice:

@@ -1,7 +1,7 @@
 """The damped update: no direction is forbidden, and each costs what earlier tasks have put into it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from parsp_mm.model.blocks import Slice
 from parsp_mm.protection.deltas import Delta
@@ -51,13 +50,6 @@ class Directions:
 def gains(new: Tensor, old: Moment) -> Tensor:
     """Attribution: how far a change of each column moves the task's answers, for each unit that it moves old ones."""
     return new.square().sum(dim=0) / (old.diagonal[: new.shape[1]] + _ridge(new) + 1e-30)
-
-
-def scatter(inputs: Tensor, groups: Sequence[Hashable]) -> Tensor:
-    """Each input less the mean of its group."""
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-    members = one_hot(torch.tensor([numbers[group] for group in groups])).to(inputs)
-    return inputs - members @ ((members / members.sum(dim=0)).T @ inputs)
 
 
 def _ridge(new: Tensor) -> float:

@@ -26,9 +26,6 @@ POSITIONS_PER_PASS = 512
 # With so large a handicap, a token's loss has the gradient of its lead, however sure the model is.
 HANDICAP = 1000.0
 
-# The rows of one pass, each with some of its positions.
-Places = list[tuple[Encoded, list[int]]]
-
 
 @dataclass(frozen=True)
 class Activity:
@@ -56,30 +53,20 @@ def leads(backbone: Backbone, batch: Batch) -> Tensor:
     return losses @ signs.to(losses)
 
 
-def keyed_places(backbone: Backbone, rows: Sequence[Encoded], positions: int | None, seed: int) -> list[Places]:
-    """So many of the positions that an update reads, by pass."""
+def answer_inputs(
+    backbone: Backbone, matrices: Sequence[Matrix], rows: Sequence[Encoded], positions: int | None, seed: int
+) -> dict[Matrix, Tensor]:
+    """This rank's matrices' inputs at so many of the positions that an update reads."""
     places = [(index, at) for index, row in enumerate(rows) for at in row.keyed]
     wanted: list[list[int]] = [[] for _ in rows]
     for index, at in random.Random(seed).sample(places, min(len(places), positions or len(places))):
         wanted[index].append(at)
-    passes = ([(rows[index], wanted[index]) for index in group if wanted[index]] for group in backbone.passes(rows))
-    return [places for places in passes if places]
-
-
-def inputs_at(backbone: Backbone, matrices: Sequence[Matrix], passes: Sequence[Places]) -> dict[Matrix, Tensor]:
-    """Of this rank's matrices, in the order of the places."""
-    own, size = ranks.share_of_layers(matrices), sum(len(wanted) for places in passes for _, wanted in places)
-    found = Trace(size, is_on_host=False)
-    for places in progress(passes, "observing"):
-        with backbone.batch([row for row, _ in places]) as batch:
-            found.record(backbone, batch, batch.locate([wanted for _, wanted in places]), [one.module for one in own])
+    own, found = ranks.share_of_layers(matrices), Trace(sum(map(len, wanted)), is_on_host=False)
+    passes = [used for group in backbone.passes(rows) if (used := [index for index in group if wanted[index]])]
+    for group in progress(passes, "observing"):
+        with backbone.batch([rows[index] for index in group]) as batch:
+            found.record(backbone, batch, batch.locate([wanted[index] for index in group]), [m.module for m in own])
     return {matrix: found.inputs[matrix.module] for matrix in own}
-
-
-def answer_inputs(
-    backbone: Backbone, matrices: Sequence[Matrix], rows: Sequence[Encoded], positions: int | None, seed: int
-) -> dict[Matrix, Tensor]:
-    return inputs_at(backbone, matrices, keyed_places(backbone, rows, positions, seed))
 
 
 def observe(

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -7,12 +6,10 @@ import torch
 import tiny
 from parsp_mm import Example, Learner, Task
 from parsp_mm.errors import ParspError
-from parsp_mm.methods import damping
 from parsp_mm.modalities.recall.facts import Facts
 from parsp_mm.modalities.recall.faq import Faq
 from parsp_mm.modalities.recall.study import Sentence, Study, questions_about, sentences_in
 from parsp_mm.protection.objectives import Objective, objective_for
-from parsp_mm.protection.observing import answer_inputs
 from parsp_mm.protection.prototypes import by_label
 
 BORN = {"Ada Quill": "Oslo", "Bo Tarn": "Lima", "Cy Moss": "Cairo", "Di Fenn": "Perth", "Ed Vane": "Quito"}
@@ -68,24 +65,6 @@ def test_facts_are_written_in_low_ffns_and_labels_are_not():
     low = {block.key for block in Facts(learner._course.backbone).blocks()}
     facts, plain = (set(task.region) for task in learner._course.record.tasks)
     assert facts == low and not plain & low
-
-
-def test_a_fact_is_read_at_its_subject_and_hardly_at_its_wording(monkeypatch):
-    def share_read_at_the_wording():
-        learner = tiny.learner()
-        backbone = learner._course.backbone
-        objective = Facts(backbone)
-        rows, matrix = objective.as_trained(list(map(backbone.encode, FACTS))), objective.blocks()[0].output
-        wording = [replace(row, subject=(len(row.prompt) - 1,)) for row in rows]
-        inputs = [answer_inputs(backbone, [matrix], some, None, 0)[matrix] for some in (wording, rows)]
-        before = matrix.weight.values.clone()
-        learner.learn(Task("born", FACTS))
-        at_wording, at_subject = ((one @ (matrix.weight.values - before).T).norm() for one in inputs)
-        return at_wording / at_subject
-
-    firm = share_read_at_the_wording()
-    monkeypatch.setattr(damping, "WORDING", 0)
-    assert firm < share_read_at_the_wording() / 2
 
 
 def test_an_objective_is_checked_before_training():

@@ -195,9 +195,3 @@ def test_a_few_calibration_rows_hold_each_answer_in_its_share(seed):
     chosen = across_answers(rows + rows[-1:] * 50, 10, seed)
     assert Counter(min(row.targets[0], 100) for row in chosen) == {1: 4, 2: 1, 3: 1, 100: 4}
     assert across_answers(rows + rows, 100, seed) == rows
-
-
-def test_scatter_is_each_input_less_the_mean_of_its_group():
-    inputs, groups = noise(7, 5), ["a", (1, 2), "a", "b", (1, 2), "a", 3]
-    means = [inputs[[other == group for other in groups]].mean(dim=0) for group in groups]
-    torch.testing.assert_close(damped.scatter(inputs, groups), inputs - torch.stack(means))

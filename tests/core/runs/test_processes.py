@@ -59,7 +59,7 @@ finish, record = Session.finish, Trace.record
 
 def traced(self, *arguments):
     record(self, *arguments)
-    if sys._getframe(1).f_code.co_name == "inputs_at":
+    if sys._getframe(1).f_code.co_name == "answer_inputs":
         os.write(1, f"traces {len(self.inputs)}\\n".encode())
 
 def watched(self):
