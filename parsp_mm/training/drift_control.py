@@ -33,14 +33,16 @@ def warn_of_drift(course: Course, task: Learned) -> None:
         if drift // NOTABLE_DRIFT <= before // NOTABLE_DRIFT:
             continue
         rows = base_rows(backbone, course.run.tensors(BASE_ANSWERS))[kind]
-        row = ranks.once(partial(_least_likely, backbone, rows))
-        (now,) = answer(backbone, [row], len(row.targets))
-        was = backbone.prompter.tokenizer.decode(list(row.targets), skip_special_tokens=True)
         about = "" if kind == TEXT else f" to {kind} requests"
-        notice(
-            f"  Warning: general answers{about} have drifted by {drift:.2f} nats a token. "
-            f"One that began {quoted(was)} now begins {quoted(now)}."
-        )
+        notice(f"  Warning: general answers{about} have drifted by {drift:.2f} nats a token.{_example(backbone, rows)}")
+
+
+def _example(backbone: Backbone, rows: Sequence[Encoded]) -> str:
+    """An answer's chances can change while its words stay."""
+    row = ranks.once(partial(_least_likely, backbone, rows))
+    was = quoted(backbone.prompter.tokenizer.decode(list(row.targets), skip_special_tokens=True))
+    now = quoted(*answer(backbone, [row], len(row.targets)))
+    return "" if was == now else f" One that began {was} now begins {now}."
 
 
 def _drifts(task: Learned) -> dict[str, float]:

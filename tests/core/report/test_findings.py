@@ -12,7 +12,7 @@ from parsp_mm.report.findings import findings, never_given_notes
 from parsp_mm.report.tables import without_folders
 from parsp_mm.report.terminal import print_run
 from parsp_mm.store.folder import RunFolder
-from parsp_mm.training import learned
+from parsp_mm.training import drift_control, learned
 from parsp_mm.training.corrections import Asked, covered_rows
 
 FORGETFUL = {"name": "full", "lr": 3e-3}
@@ -79,6 +79,13 @@ def test_only_a_real_loss_is_named_once_and_with_a_changed_answer(model_folder, 
     assert f'"{first["prompt"]}" was answered "{first["prediction"]}", and now "{last["prediction"]}"' in out
     assert (out + err).count("Lost:") == page.count("Lost: colours") == 1
     assert "general answers have drifted" in err and "now begins" in err
+
+
+def test_a_warning_of_drift_quotes_no_answer_that_has_stayed(monkeypatch, capsys):
+    monkeypatch.setattr(drift_control, "NOTABLE_DRIFT", 1e-30)
+    tiny.learner(method={"name": "full", "lr": 1e-6}).learn(tiny.task("colours"))
+    err = capsys.readouterr().err
+    assert "general answers have drifted" in err and "now begins" not in err
 
 
 def test_a_correction_sets_apart_only_what_it_covers_before_and_after(parsp, model_folder, tmp_path, no_figures):
